@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+NEEDS = {"real_data": "CRIALM_DATA", "download": "CRIALM_DOWNLOAD", "llama_cpp": "CRIALM_LLAMA_CPP"}
+
+# Test models are too small to gain from threads, and workers would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    for marker, variable in NEEDS.items():
+        if item.get_closest_marker(marker) and not os.environ.get(variable):
+            pytest.skip(f"set {variable} to run this")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CRIALM_NO_SKIPS"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    return Path(os.environ["CRIALM_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
