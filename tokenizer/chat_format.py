@@ -1,0 +1,100 @@
+"""A chat format as data. Token ids, the loss mask and the Jinja template all come from it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import TYPE_CHECKING, NamedTuple
+
+from cli import UserError
+
+if TYPE_CHECKING:
+    from tokenizer.codec import Tokenizer
+
+Parts = list[str | int]  # plain text and control ids
+
+
+class Message(NamedTuple):
+    role: str  # system, user or assistant
+    content: str
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    prefix: dict[str, Parts]  # by role
+    suffix: dict[str, Parts]
+    stop_ids: list[int]
+    start: Parts  # opens a conversation that has no system message of its own
+    lead: str = ""  # what the model writes before each answer: a space, for LLaMA2-chat
+    trim: bool = False  # whether white space around a message is dropped
+
+    def parts(self, messages: Sequence[Message]) -> list[tuple[str | int, bool]]:
+        """A conversation's text and control ids, each with whether the model is the one to write it."""
+        parts = [] if messages and messages[0].role == "system" else [(p, False) for p in self.start]
+        for role, content in messages:
+            if role not in self.prefix:
+                raise UserError(f"this model's chat format has no '{role}' role. Remove those messages.")
+            written = role == "assistant"
+            parts += [(part, False) for part in self.prefix[role]]
+            parts.append((self.lead * written + (content.strip() if self.trim else content), written))
+            for part in self.suffix[role]:
+                parts.append((part, written))
+                written = written and part not in self.stop_ids
+        return parts
+
+
+def encode_chat(tokenizer: "Tokenizer", messages: Sequence[Message]) -> tuple[list[int], list[bool]]:
+    """A conversation's ids, and which are trained on: each answer, up to and with its end token."""
+    return _encode(tokenizer, tokenizer.chat.parts(messages))
+
+
+def encode_prompt(tokenizer: "Tokenizer", messages: Sequence[Message]) -> list[int]:
+    """A conversation's ids, up to where the assistant's next answer starts."""
+    chat = tokenizer.chat
+    return _encode(tokenizer, chat.parts(messages) + [(part, False) for part in chat.prefix["assistant"]])[0]
+
+
+def _encode(tokenizer: "Tokenizer", parts: list[tuple[str | int, bool]]) -> tuple[list[int], list[bool]]:
+    # Other runtimes encode all the text between two control tokens as one string, so we do too.
+    ids: list[int] = []
+    trained: list[bool] = []
+    given = answer = ""  # an answer ends in a stop id, so a span is given text and then written text
+    for part, written in [*parts, (None, False)]:
+        if isinstance(part, str):
+            given, answer = (given, answer + part) if written else (given + part, answer)
+            continue
+        encode = tokenizer.encode_after_control if ids else tokenizer.encode
+        span = encode(given + answer) if given or answer else []
+        # A token that straddles the answer's start counts as the answer's.
+        masked = len(commonprefix([span, encode(given)])) if answer else len(span)
+        ids += span
+        trained += [False] * masked + [True] * (len(span) - masked)
+        given = answer = ""
+        if part is not None:
+            ids.append(part)
+            trained.append(written)
+    return ids, trained
+
+
+def jinja_template(tokenizer: "Tokenizer") -> str:
+    """The format as the template that transformers and llama.cpp read."""
+    chat = tokenizer.chat
+
+    def emit(parts: Parts) -> str:
+        text = "".join(part if isinstance(part, str) else tokenizer.controls[part] for part in parts)
+        return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
+
+    content = "{{ message['content'] | trim }}" if chat.trim else "{{ message['content'] }}"
+    template = (
+        "{% if messages[0]['role'] != 'system' %}" + emit(chat.start) + "{% endif %}" if chat.start else ""
+    )
+    template += "{% for message in messages %}"
+    for role, prefix in chat.prefix.items():
+        turn = emit([*prefix, chat.lead * (role == "assistant")]) + content + emit(chat.suffix[role])
+        template += "{% if message['role'] == '" + role + "' %}" + turn + "{% endif %}"
+    return (
+        template
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + emit(chat.prefix["assistant"])
+        + "{% endif %}"
+    )

@@ -1,0 +1,95 @@
+"""A SentencePiece BPE, ours or a brought one."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from sentencepiece import SentencePieceProcessor
+
+from cli import UserError
+from tokenizer.chat_format import ChatFormat, Parts
+from tokenizer.codec import Tokenizer, named_id
+from tokenizer.proto import NO_DUMMY_PREFIX, read_pieces, read_spec
+from tokenizer.tokenizer_json import tokenizer_json
+
+ROLE_TOKENS = {role: f"<|{role}|>" for role in ("system", "user", "assistant")}
+
+
+class PieceTokenizer(Tokenizer):
+    def __init__(self, model_bytes: bytes, place: str, config: dict[str, Any] | None = None) -> None:
+        """`config` is the tokenizer_config.json beside the model, where there is one."""
+        try:
+            self._processor = processor = SentencePieceProcessor()
+            processor.load_from_serialized_proto(model_bytes)
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"{place}: not a SentencePiece model. Name a tokenizer.model file.") from error
+        config = config or {"add_bos_token": False, "legacy": True}
+        self.model_bytes = model_bytes
+        self.fingerprint = hashlib.sha256(model_bytes).hexdigest()
+        self.vocab_size = processor.vocab_size()
+        special = (i for i in range(self.vocab_size) if processor.is_control(i) or processor.is_unknown(i))
+        self.controls = {index: processor.id_to_piece(index) for index in special}
+        eos_id = named_id(config, "eos_token", self.controls)
+        self.eos_id = processor.eos_id() if eos_id is None else eos_id
+        self.bos_id = processor.bos_id() if processor.bos_id() >= 0 else None
+        self.add_bos = self.bos_id is not None and config.get("add_bos_token", True)
+
+        self.dummy_prefix, faults = read_spec(model_bytes)
+        if self.eos_id < 0:
+            faults.append("has no end token")
+        if any(int(index) >= self.vocab_size for index in config.get("added_tokens_decoder", ())):
+            faults.append("lacks tokens that tokenizer_config.json adds")
+        if faults:
+            raise UserError(
+                f"{place}: this tokenizer {', and '.join(faults)}. Bring a lossless SentencePiece BPE with "
+                "identity normalisation, such as LLaMA's, or let data_process.py train one."
+            )
+        # transformers calls it legacy when the dummy prefix also follows each control token.
+        self.legacy = not self.dummy_prefix or bool(config.get("legacy"))
+        self._after_control = (
+            processor if self.legacy else SentencePieceProcessor(model_proto=model_bytes + NO_DUMMY_PREFIX)
+        )
+        self.chat = self._own_format()
+
+    def _own_format(self) -> ChatFormat:
+        ids = {piece: index for index, piece in self.controls.items()}
+        end: Parts = [self.eos_id]
+        if all(token in ids for token in ROLE_TOKENS.values()):
+            prefix: dict[str, Parts] = {role: [ids[token]] for role, token in ROLE_TOKENS.items()}
+            return ChatFormat(prefix, {"system": [], "user": [], "assistant": end}, [self.eos_id], [])
+        # With no role tokens, baby-llama2-chinese's format: prompt, BOS, answer, EOS.
+        prefix = {"system": [], "user": [], "assistant": end if self.bos_id is None else [self.bos_id]}
+        return ChatFormat(prefix, {"system": ["\n\n"], "user": [], "assistant": end}, [self.eos_id], [])
+
+    def encode(self, text: str) -> list[int]:
+        return self._processor.encode(text)
+
+    def encode_after_control(self, text: str) -> list[int]:
+        return self._after_control.encode(text)
+
+    def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        return self._processor.encode(list(texts), num_threads=threads) if texts else []
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode([int(index) for index in ids if index not in self.controls])
+
+    def _vocabulary_files(self) -> dict[str, bytes]:
+        bos_id = self.bos_id if self.add_bos else None
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is, in every version
+            # Left unnamed for a model that never saw it: lm-eval would open each document with it.
+            "bos_token": None if bos_id is None else self.controls[bos_id],
+            "eos_token": self.controls[self.eos_id],
+            "pad_token": self.controls[self.eos_id],
+            "add_bos_token": self.add_bos,
+            "legacy": self.legacy,
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        described = tokenizer_json(read_pieces(self.model_bytes), self.dummy_prefix, self.legacy, bos_id)
+        return {
+            "tokenizer.model": self.model_bytes,
+            "tokenizer.json": json.dumps(described, ensure_ascii=False).encode(),
+            "tokenizer_config.json": json.dumps(config, ensure_ascii=False, indent=1).encode(),
+        }

@@ -1,0 +1,54 @@
+"""Trains a lossless SentencePiece BPE."""
+
+import io
+import re
+from collections import Counter
+
+from sentencepiece import SentencePieceTrainer
+
+from cli import UserError, notice
+from tokenizer.pieces import ROLE_TOKENS, PieceTokenizer
+
+_SYMBOLS = ["\n", "\t"]  # the trainer would not learn these by itself
+_RESERVED = 3 + len(ROLE_TOKENS) + len(_SYMBOLS) + 256  # with <unk>, <s>, </s> and the bytes
+_UNLEARNABLE = "\n\t\r\0▁▅"  # the trainer skips, trims or misreads a sentence that holds one
+_SENTENCE = 1000  # characters; it skips longer sentences too
+
+
+def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
+    """`texts` is a bounded sample of the corpus. A corpus too small for `vocab_size` gets fewer pieces."""
+    if vocab_size < _RESERVED + 4:
+        raise UserError(
+            f"--vocab_size {vocab_size} cannot hold the bytes and control tokens. Give {_RESERVED + 4} or more."
+        )
+    counts = Counter("".join(texts))
+    # A quarter of the room stays for merges. The rarest characters go to byte fallback, which loses nothing.
+    alphabet = [character for character, _ in counts.most_common() if character not in _UNLEARNABLE]
+    left_out = _UNLEARNABLE + "".join(alphabet[(vocab_size - _RESERVED) * 3 // 4 - 1 :]).replace(" ", "")
+    sentence = re.compile(f"[^{re.escape(left_out)}]{{1,{_SENTENCE}}}")
+    sentences = [found for text in texts for found in sentence.findall(text)]
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter([*sentences, " "]),  # the space must be a piece: its bytes would decode as ▁
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_digits=True,
+        control_symbols=list(ROLE_TOKENS.values()),
+        user_defined_symbols=_SYMBOLS,
+        max_sentence_length=4 * _SENTENCE,  # bytes
+        minloglevel=2,
+    )
+    tokenizer = PieceTokenizer(model.getvalue(), "the trained tokenizer")
+    if tokenizer.vocab_size != vocab_size:
+        notice(
+            f"The text is too small for {vocab_size:,} pieces: the vocabulary has {tokenizer.vocab_size:,}, the most it allows."
+        )
+    return tokenizer
