@@ -25,6 +25,11 @@ class Tokenizer(ABC):
     fingerprint: str
     chat: ChatFormat
 
+    @property
+    def start_id(self) -> int:
+        """What precedes a document: BOS if the model expects it, or else the last document's EOS."""
+        return self.bos_id if self.add_bos and self.bos_id is not None else self.eos_id
+
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Never gives a control id, whatever the text spells."""

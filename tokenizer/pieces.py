@@ -50,17 +50,7 @@ class PieceTokenizer(Tokenizer):
         self._after_control = (
             processor if self.legacy else SentencePieceProcessor(model_proto=model_bytes + NO_DUMMY_PREFIX)
         )
-        self.chat = self._own_format()
-
-    def _own_format(self) -> ChatFormat:
-        ids = {piece: index for index, piece in self.controls.items()}
-        end: Parts = [self.eos_id]
-        if all(token in ids for token in ROLE_TOKENS.values()):
-            prefix: dict[str, Parts] = {role: [ids[token]] for role, token in ROLE_TOKENS.items()}
-            return ChatFormat(prefix, {"system": [], "user": [], "assistant": end}, [self.eos_id], [])
-        # With no role tokens, baby-llama2-chinese's format: prompt, BOS, answer, EOS.
-        prefix = {"system": [], "user": [], "assistant": end if self.bos_id is None else [self.bos_id]}
-        return ChatFormat(prefix, {"system": ["\n\n"], "user": [], "assistant": end}, [self.eos_id], [])
+        self.chat = _role_format(self) or bos_format(self)
 
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
@@ -93,3 +83,24 @@ class PieceTokenizer(Tokenizer):
             "tokenizer.json": json.dumps(described, ensure_ascii=False).encode(),
             "tokenizer_config.json": json.dumps(config, ensure_ascii=False, indent=1).encode(),
         }
+
+
+def _role_format(tokenizer: Tokenizer) -> ChatFormat | None:
+    ids = {piece: index for index, piece in tokenizer.controls.items()}
+    if not all(token in ids for token in ROLE_TOKENS.values()):
+        return None
+    prefix: dict[str, Parts] = {role: [ids[token]] for role, token in ROLE_TOKENS.items()}
+    return ChatFormat(
+        prefix, {"system": [], "user": [], "assistant": [tokenizer.eos_id]}, [tokenizer.eos_id], []
+    )
+
+
+def bos_format(tokenizer: Tokenizer) -> ChatFormat:
+    """Needs no role tokens: prompt, BOS, answer, EOS, as in baby-llama2-chinese."""
+    end = tokenizer.eos_id
+    prefix: dict[str, Parts] = {
+        "system": [],
+        "user": [],
+        "assistant": [end if tokenizer.bos_id is None else tokenizer.bos_id],
+    }
+    return ChatFormat(prefix, {"system": ["\n\n"], "user": [], "assistant": [end]}, [end], [])

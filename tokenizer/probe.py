@@ -42,7 +42,7 @@ def published_format(tokenizer: "Tokenizer", template: Any, stop_ids: Any, place
     except Exception as error:  # a stranger's template can raise anything
         raise UserError(
             f"{place}: its chat template is not a fixed prefix and suffix for each role ({error}). "
-            "To use plain 'User:' and 'Assistant:' turns instead, remove the template from a copy of the folder."
+            "For plain 'User:' and 'Assistant:' turns, remove the template from a copy of the folder."
         ) from error
 
 

@@ -43,6 +43,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     at = 0
     while at < len(message):
         tag, at = _varint(message, at)
+        value: Any
         if tag & 7 == 5:
             value, at = struct.unpack_from("<f", message, at)[0], at + 4
         else:

@@ -18,9 +18,7 @@ _SENTENCE = 1000  # characters; it skips longer sentences too
 def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
     """`texts` is a bounded sample of the corpus. A corpus too small for `vocab_size` gets fewer pieces."""
     if vocab_size < _RESERVED + 4:
-        raise UserError(
-            f"--vocab_size {vocab_size} cannot hold the bytes and control tokens. Give {_RESERVED + 4} or more."
-        )
+        raise UserError(f"--vocab_size {vocab_size} cannot hold the 256 bytes. Give {_RESERVED + 4} or more.")
     counts = Counter("".join(texts))
     # A quarter of the room stays for merges. The rarest characters go to byte fallback, which loses nothing.
     alphabet = [character for character, _ in counts.most_common() if character not in _UNLEARNABLE]
@@ -48,7 +46,5 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
     )
     tokenizer = PieceTokenizer(model.getvalue(), "the trained tokenizer")
     if tokenizer.vocab_size != vocab_size:
-        notice(
-            f"The text is too small for {vocab_size:,} pieces: the vocabulary has {tokenizer.vocab_size:,}, the most it allows."
-        )
+        notice(f"The text allows a vocabulary of only {tokenizer.vocab_size:,} pieces, not {vocab_size:,}.")
     return tokenizer
