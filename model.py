@@ -1,0 +1,230 @@
+"""LLaMA2, with Hugging Face's parameter names and rotary layout, so that saving converts nothing.
+
+Shapes: B rows, T positions, C hidden size, H heads, D head size, V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    max_position_embeddings: int = 512
+    tie_word_embeddings: bool = True
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+
+    def __post_init__(self) -> None:
+        width, heads, kv_heads = self.hidden_size, self.num_attention_heads, self.num_key_value_heads
+        if width % (2 * heads):
+            raise ValueError(f"a width of {width} does not divide into {heads} heads of even size")
+        if heads % kv_heads:
+            raise ValueError(f"{heads} heads do not divide among {kv_heads} key-value heads")
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+_COLUMNS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "tie_word_embeddings",
+)
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": dict(zip(_COLUMNS, (128, 352, 4, 4, 4, 256, True), strict=True)),
+    "small": dict(zip(_COLUMNS, (512, 1376, 8, 8, 8, 512, True), strict=True)),
+    "base": dict(zip(_COLUMNS, (1024, 2752, 12, 8, 8, 512, True), strict=True)),
+    "1b": dict(zip(_COLUMNS, (2048, 5632, 22, 32, 4, 2048, False), strict=True)),
+    "7b": dict(zip(_COLUMNS, (4096, 11008, 32, 32, 32, 4096, False), strict=True)),
+}
+
+
+def initial_weight(name: str, shape: torch.Size, config: ModelConfig, generator: torch.Generator) -> Tensor:
+    """The starting value of one parameter.
+
+    Models are built without memory and filled one tensor at a time, so that no card need hold a whole
+    one. A value given in a constructor is therefore not kept: a new parameter gets its start here.
+    """
+    if len(shape) < 2:
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    std = 0.02
+    if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
+        std /= (2 * config.num_hidden_layers) ** 0.5
+    return torch.randn(shape, generator=generator).mul_(std)
+
+
+def _rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines, (..., T, D), for features paired as (i, i + D/2)."""
+    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
+    angles = positions[..., None].float() * (1.0 / config.rope_theta**exponents)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
+
+
+class KVCache:
+    """Keys and values of one stream, allocated once. Set `length` back to reuse a prefix."""
+
+    def __init__(self, config: ModelConfig, capacity: int, device: torch.device, dtype: torch.dtype) -> None:
+        shape = (config.num_hidden_layers, 1, config.num_key_value_heads, capacity, config.head_dim)
+        self._keys = torch.empty(shape, device=device, dtype=dtype).unbind()
+        self._values = torch.empty(shape, device=device, dtype=dtype).unbind()
+        self.cos, self.sin = _rotary_angles(config, torch.arange(capacity, device=device))
+        self.length = 0
+
+    def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new positions, and return all so far."""
+        keys = self._keys[layer].narrow(2, 0, self.length + k.shape[2])
+        values = self._values[layer].narrow(2, 0, self.length + k.shape[2])
+        keys[:, :, self.length :] = k
+        values[:, :, self.length :] = v
+        return keys, values
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()  # squares overflow in 16 bits
+        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + self.eps)).to(x.dtype) * self.weight
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.head_dim = config.head_dim
+        self.group = config.num_attention_heads // config.num_key_value_heads
+        width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(width, width, bias=False)
+        self.k_proj = nn.Linear(width, kv_width, bias=False)
+        self.v_proj = nn.Linear(width, kv_width, bias=False)
+        self.o_proj = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        batch, length, width = x.shape
+        q = self.q_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)  # (B, H, T, D)
+        k = self.k_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+        v = self.v_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
+        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        if cache is not None:
+            k, v = cache.extend(self.layer, k, v)
+        elif self.group > 1:  # CUDA's fused kernel for masks does not take grouped heads
+            k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
+        # Without a mask the flash kernel can be chosen. A single new token sees all that is cached.
+        causal, grouped = mask is None and length > 1, cache is not None and self.group > 1
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        return self.o_proj(out.transpose(1, 2).reshape(batch, length, width))
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = SwiGLU(config)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: KVCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.recompute = False  # keep only each block's input, and run the block again in the backward pass
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, tokens: Tensor, positions: Tensor | None = None, cache: KVCache | None = None) -> Tensor:
+        length, mask = tokens.shape[1], None
+        if cache is not None:
+            start, end = cache.length, cache.length + length
+            cos, sin = cache.cos[start:end], cache.sin[start:end]
+            if start and length > 1:
+                mask = torch.ones(length, end, dtype=torch.bool, device=tokens.device).tril(start)
+        elif positions is None:
+            cos, sin = _rotary_angles(self.config, torch.arange(length, device=tokens.device))
+        else:  # packed rows: a token at position p sees itself and the p tokens before it
+            cos, sin = _rotary_angles(self.config, positions[:, None])  # (B, 1, T, D)
+            index = torch.arange(length, device=tokens.device)
+            distance = index[:, None] - index
+            mask = (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, T)
+
+        # The residual stream stays in the norms' precision, also over embeddings frozen in 16 bits.
+        x = self.embed_tokens(tokens).to(self.norm.weight.dtype)  # (B, T, C)
+        for block in self.layers:
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(block, x, cos, sin, mask, cache, use_reentrant=False)
+            else:
+                x = block(x, cos, sin, mask, cache)
+        if cache is not None:
+            cache.length += length
+        return self.norm(x)
+
+
+class Llama(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        cache: KVCache | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """Logits, (B, T, V). With a cache, those of the last position only.
+
+        Training passes `loss(hidden, output_weight)` and gets its result instead: the full logits are
+        then never built, and under FSDP the output weights are whole only inside this call.
+        """
+        hidden = self.model(tokens, positions, cache)
+        if loss is not None:
+            return loss(hidden, self.lm_head.weight)
+        return self.lm_head(hidden if cache is None else hidden[:, -1:])

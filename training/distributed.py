@@ -1,0 +1,94 @@
+"""Several processes under torchrun. With one process, everything here does the obvious thing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from cli import UserError
+from training.devices import pick_device
+
+_T = TypeVar("_T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextmanager
+def process_group(device_name: str) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield
+        return
+    device = pick_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # Flags and counts travel over gloo, so that agreeing on them never waits for the card.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise UserError(f"rank {rank()} lost the others ({error}). Continue with --resume.") from error
+    dist.destroy_process_group()  # not after an error: it would wait for ranks that may be stuck
+
+
+def add_up(tensor: Tensor) -> Tensor:
+    """Sum over the ranks, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def from_all(value: _T) -> list[_T]:
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(action: Callable[[], _T]) -> _T:
+    """Do something on rank 0 alone. Every rank gets its result, or its error."""
+    outcome: Any = None
+    if rank() == 0:
+        try:
+            outcome = action()
+        except (UserError, OSError) as error:
+            outcome = error
+    outcome = from_all(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's rows of a tensor that FSDP has sharded; any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """All rows of a tensor. If it is sharded, every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def own_rows(full: Tensor, like: Tensor) -> Tensor:
+    """The part of `full` that this rank holds of `like`."""
+    if not hasattr(like, "to_local"):
+        return full
+    rows = -(-len(full) // world_size())
+    return full[rank() * rows : (rank() + 1) * rows]
+
+
+@torch.no_grad()
+def copy_into(target: Tensor, full: Tensor) -> None:
+    local(target).copy_(own_rows(full, target))

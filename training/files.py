@@ -1,0 +1,73 @@
+"""Writing that survives a kill or a power cut: what is there is whole."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cli import UserError
+
+FORMAT_VERSION = 1  # of checkpoints and run folders
+
+
+def _flush(path: Path) -> None:
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _scratch(path: Path) -> Path:
+    """A free, hidden name beside `path`."""
+    scratch = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    return scratch
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder to fill, which becomes `folder` only once all of it is on the disk."""
+    scratch = _scratch(folder)
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        for path in (*scratch.iterdir(), scratch):
+            _flush(path)
+        scratch.rename(folder)
+        _flush(folder.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    """Renamed first, so that a kill never leaves half a folder under its old name."""
+    shutil.rmtree(folder.rename(_scratch(folder)))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    scratch = _scratch(path)
+    # A path that is not valid UTF-8 is kept, as JSON escapes.
+    scratch.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+    _flush(scratch)
+    scratch.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}).") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    if content.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format_version {content['format_version']}, and this crialm reads up to "
+            f"{FORMAT_VERSION}. Update crialm."
+        )
+    return content

@@ -1,0 +1,55 @@
+"""From what a user typed, or left out, to a run folder or a model folder."""
+
+import re
+from pathlib import Path
+
+from cli import UserError, import_extra, notice
+
+RUNS = Path("out")
+_HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "tokenizer.model"]  # data only, never code or pickles
+
+
+def list_runs(kind: str, finished: bool) -> list[Path]:
+    """Runs under out/<kind>/, the most recently active last."""
+    folders = [path.parent for path in RUNS.glob(f"{kind}/*/settings.json")]
+    marker = "final" if finished else "settings.json"
+    chosen = [folder for folder in folders if (folder / "final").exists() == finished]
+    return sorted(chosen, key=lambda folder: ((folder / marker).stat().st_mtime_ns, folder.name))
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """A run's checkpoints by step, oldest first."""
+    names = (re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*"))
+    return dict(sorted((int(name[1]), run / "checkpoints" / name[0]) for name in names if name))
+
+
+def find_model(name: str | None, kind: str = "*") -> Path:
+    """The folder with the weights of a run, a checkpoint or a hub model; by default the newest run's."""
+    if name is None:
+        runs = list_runs(kind, finished=True)
+        if not runs:
+            raise UserError(
+                f"no finished run under {RUNS / kind}. Run pretrain.py first, or name a model "
+                "(--init_from in the trainers, --model elsewhere)."
+            )
+        notice(f"using the newest finished run, {runs[-1]}")
+        return runs[-1] / "final"
+    folder = Path(name).expanduser()
+    if (folder / "config.json").exists():
+        return folder
+    if (folder / "final").exists():
+        return folder / "final"
+    if checkpoints := list_checkpoints(folder):
+        newest = checkpoints[max(checkpoints)]
+        notice(f"{folder} is unfinished; using {newest}")
+        return newest
+    if folder.exists():
+        raise UserError(f"{folder} holds no model. Name a run folder, a checkpoint or a Hugging Face folder.")
+    # A mistyped local path must not be sent to the hub.
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or folder.parent.exists() or folder.parent == RUNS:
+        raise UserError(f"{folder}: no such folder.")
+    hub = import_extra("huggingface_hub", "hub")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+    except Exception as error:  # the hub's errors have no common base
+        raise UserError(f"{name} is not a folder, and the hub did not give it ({type(error).__name__}).") from error

@@ -1,0 +1,75 @@
+"""config.json: ours is a stock LLaMA's, and another's is taken only if we compute it exactly."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cli import UserError
+from model import Llama, ModelConfig
+from tokenizer.codec import Tokenizer
+from training.files import FORMAT_VERSION, read_json, write_json
+
+_FORK = "crialm_fork"  # a model_type that no other runtime will mistake for LLaMA
+_SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# transformers' values for what a config.json leaves out.
+_DEFAULTS = {
+    "num_key_value_heads": None,
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+}
+_ONLY_VALUE = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
+_STOCK_WEIGHT = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj"
+    r"|(input|post_attention)_layernorm)))\.weight|.*\.lora_[ab]"
+)
+
+
+def foreign_parts(model: Llama) -> list[str]:
+    """The config fields and parameters that a fork has added to stock LLaMA."""
+    fields = [name for name in dataclasses.asdict(model.config) if name not in (*_SHAPE, *_DEFAULTS)]
+    return fields + [name for name, _ in model.named_parameters() if not _STOCK_WEIGHT.fullmatch(name)]
+
+
+def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    fields = dataclasses.asdict(model.config)
+    kind: dict[str, Any] = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+    if foreign := foreign_parts(model):
+        kind = {"model_type": _FORK, "fork_fields": [name for name in foreign if name in fields]}
+    rest = {"hidden_act": "silu", "torch_dtype": str(dtype).removeprefix("torch.")}
+    write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **kind, **fields, **ids, **rest})
+    stops = list(tokenizer.chat.stop_ids)
+    write_json(folder / "generation_config.json", {**ids, "eos_token_id": stops, "pad_token_id": stops[0]})
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    stored = read_json(path)
+    known = {field.name for field in dataclasses.fields(ModelConfig)}
+    if stored.get("model_type") not in ("llama", _FORK):
+        raise UserError(f"{path}: the architecture is {stored.get('model_type')}; only llama is implemented.")
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    lacking = [name for name in stored.get("fork_fields", []) if name not in known]
+    lacking += [
+        f"{name} = {stored[name]}"
+        for name, value in _ONLY_VALUE.items()
+        if stored.get(name, value) != value and name not in known
+    ]
+    if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
+        lacking.append(f"rotary scaling ({scaling})")
+    values = _DEFAULTS | {name: value for name, value in (stored | rope).items() if name in known}
+    values["num_key_value_heads"] = values["num_key_value_heads"] or values.get("num_attention_heads")
+    try:
+        config = ModelConfig(**values)  # type: ignore[arg-type]
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(f"{path} does not describe a LLaMA: {error}.") from error
+    if stored.get("head_dim") not in (None, config.head_dim):
+        lacking.append(f"head_dim = {stored['head_dim']}")
+    if lacking:
+        raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
+    return config
