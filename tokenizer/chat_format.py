@@ -27,6 +27,7 @@ class ChatFormat:
     start: Parts  # opens a conversation that has no system message of its own
     lead: str = ""  # what the model writes before each answer: a space, for LLaMA2-chat
     trim: bool = False  # whether white space around a message is dropped
+    template: str = ""  # a published model's own Jinja, which other runtimes keep reading
 
     def parts(self, messages: Sequence[Message]) -> list[tuple[str | int, bool]]:
         """A conversation's text and control ids, each with whether the model is the one to write it."""
@@ -79,6 +80,8 @@ def _encode(tokenizer: "Tokenizer", parts: list[tuple[str | int, bool]]) -> tupl
 def jinja_template(tokenizer: "Tokenizer") -> str:
     """The format as the template that transformers and llama.cpp read."""
     chat = tokenizer.chat
+    if chat.template:
+        return chat.template
 
     def emit(parts: Parts) -> str:
         text = "".join(part if isinstance(part, str) else tokenizer.controls[part] for part in parts)

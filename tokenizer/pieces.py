@@ -65,7 +65,7 @@ class PieceTokenizer(Tokenizer):
         return self._processor.decode([int(index) for index in ids if index not in self.controls])
 
     def _vocabulary_files(self) -> dict[str, bytes]:
-        bos_id = self.bos_id if self.add_bos else None
+        bos_id = self.bos_id if self.add_bos or self.chat.template else None
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is, in every version
             # Left unnamed for a model that never saw it: lm-eval would open each document with it.
@@ -77,7 +77,9 @@ class PieceTokenizer(Tokenizer):
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        described = tokenizer_json(read_pieces(self.model_bytes), self.dummy_prefix, self.legacy, bos_id)
+        described = tokenizer_json(
+            read_pieces(self.model_bytes), self.dummy_prefix, self.legacy, bos_id if self.add_bos else None
+        )
         return {
             "tokenizer.model": self.model_bytes,
             "tokenizer.json": json.dumps(described, ensure_ascii=False).encode(),

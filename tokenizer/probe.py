@@ -38,7 +38,7 @@ def published_format(tokenizer: "Tokenizer", template: Any, stop_ids: Any, place
                 messages=[m._asdict() for m in messages], add_generation_prompt=ask, **tokens
             )
 
-        return _probe(render, tokenizer.controls, stops)
+        return replace(_probe(render, tokenizer.controls, stops), template=template)
     except Exception as error:  # a stranger's template can raise anything
         raise UserError(
             f"{place}: its chat template is not a fixed prefix and suffix for each role ({error}). "

@@ -60,7 +60,7 @@ class PublishedTokenizer(Tokenizer):
         return self._backend.decode(list(ids))
 
     def _vocabulary_files(self) -> dict[str, bytes]:
-        # The template is written beside these from our format; auto_map names code, which we do not copy.
+        # The template is written beside these; auto_map names code, which we do not copy.
         config = {
             key: value for key, value in self._config.items() if key not in ("chat_template", "auto_map")
         }

@@ -20,10 +20,21 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
     if vocab_size < _RESERVED + 4:
         raise UserError(f"--vocab_size {vocab_size} cannot hold the 256 bytes. Give {_RESERVED + 4} or more.")
     counts = Counter("".join(texts))
+    alphabet = "".join(
+        character for character, _ in counts.most_common() if character not in _UNLEARNABLE + " "
+    )
     # A quarter of the room stays for merges. The rarest characters go to byte fallback, which loses nothing.
-    alphabet = [character for character, _ in counts.most_common() if character not in _UNLEARNABLE]
-    left_out = _UNLEARNABLE + "".join(alphabet[(vocab_size - _RESERVED) * 3 // 4 - 1 :]).replace(" ", "")
-    sentence = re.compile(f"[^{re.escape(left_out)}]{{1,{_SENTENCE}}}")
+    kept = (vocab_size - _RESERVED) * 3 // 4 - 1
+    tokenizer = _train(texts, vocab_size, alphabet[kept:])
+    if tokenizer.vocab_size < vocab_size and alphabet[kept:]:  # the merges left room for more of them
+        tokenizer = _train(texts, vocab_size, alphabet[kept + vocab_size - tokenizer.vocab_size :])
+    if tokenizer.vocab_size < vocab_size:
+        notice(f"The text allows a vocabulary of only {tokenizer.vocab_size:,} pieces, not {vocab_size:,}.")
+    return tokenizer
+
+
+def _train(texts: list[str], vocab_size: int, rare: str) -> PieceTokenizer:
+    sentence = re.compile(f"[^{re.escape(_UNLEARNABLE + rare)}]{{1,{_SENTENCE}}}")
     sentences = [found for text in texts for found in sentence.findall(text)]
     model = io.BytesIO()
     SentencePieceTrainer.train(
@@ -44,7 +55,4 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
         max_sentence_length=4 * _SENTENCE,  # bytes
         minloglevel=2,
     )
-    tokenizer = PieceTokenizer(model.getvalue(), "the trained tokenizer")
-    if tokenizer.vocab_size != vocab_size:
-        notice(f"The text allows a vocabulary of only {tokenizer.vocab_size:,} pieces, not {vocab_size:,}.")
-    return tokenizer
+    return PieceTokenizer(model.getvalue(), "the trained tokenizer")
