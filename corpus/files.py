@@ -1,0 +1,68 @@
+"""Which files a user means, and the container that each name promises."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from cli import UserError, notice
+
+_CONTAINERS = {
+    ".txt": "text",
+    ".md": "text",
+    ".markdown": "text",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "table",
+    ".tsv": "table",
+    ".parquet": "parquet",
+}
+
+
+def container(path: Path) -> str | None:
+    """One of "text", "json", "table" and "parquet", or None for a file that we do not read."""
+    name = path.name.lower()
+    return None if name.endswith(".parquet.gz") else _CONTAINERS.get(Path(name.removesuffix(".gz")).suffix)
+
+
+def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
+    """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
+    endings = [ending for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"]
+    found: dict[Path, Path] = {}
+    for source in map(os.path.expanduser, sources):
+        # Tried as a name first, since real names hold brackets too.
+        matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
+        if not matches:
+            raise UserError(f"{source}: no such file or folder, and no file matches it as a pattern.")
+        passed_over: list[Path] = []
+        files = [file for match in sorted(matches) for file in _walk(Path(match), passed_over, ())]
+        if not plain_text:  # such as the README beside a set of conversations
+            passed_over += [file for file in files if container(file) == "text"]
+            files = [file for file in files if container(file) != "text"]
+        if not files:
+            raise UserError(
+                f"{source}: no file in a format that is read here. Those are {', '.join(endings)}, "
+                "and all but parquet also as .gz."
+            )
+        if passed_over:
+            names = ", ".join(map(str, passed_over[:10])) + (", ..." if len(passed_over) > 10 else "")
+            notice(f"passed over {len(passed_over)} (hidden, or not in a format read here): {names}")
+        for file in files:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _walk(path: Path, passed_over: list[Path], ancestors: tuple[Path, ...]) -> list[Path]:
+    if path.is_file() and container(path):
+        return [path]
+    if not path.is_dir() or path.resolve() in ancestors:  # a link may lead back up
+        passed_over.append(path)
+        return []
+    files = []
+    for child in sorted(path.iterdir()):
+        if child.name.startswith("."):
+            passed_over.append(child)
+        else:
+            files += _walk(child, passed_over, (*ancestors, path.resolve()))
+    return files

@@ -1,0 +1,171 @@
+"""Conversations as packed rows for fine-tuning, tokenized once into a cache."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cli import UserError
+from corpus.conversations import fit
+from corpus.duplicates import content_key
+from corpus.files import container, find_files
+from corpus.folders import FORMAT_VERSION, build_once, read_meta
+from corpus.packing import pack
+from corpus.progress import progress
+from corpus.reader import Reader
+from corpus.records import Place
+from corpus.rows import IGNORE, Data, Row, Rows
+from corpus.shards import read_array
+from corpus.shuffle import shuffled
+from tokenizer.chat_format import encode_chat
+from tokenizer.codec import Tokenizer
+
+_CACHE = Path("data/cache")
+_FEWEST_TO_HOLD_OUT = 100  # distinct conversations
+_MOST_HELD_OUT = 1000
+# tokens.bin holds conversations end to end: id * 2, plus 1 where the token is trained on.
+_TOKEN = np.dtype("<u4")
+# conversations.bin describes each, in the order of the rows; *_rows.bin says where in it each row starts.
+_ENTRY = np.dtype([(name, "<i8") for name in ("start", "size", "file", "line", "record")])
+_OFFSET = np.dtype("<i8")
+
+
+class _Packed:
+    def __init__(self, folder: Path, split: str, files: Sequence[Path], length: int, key: str) -> None:
+        self._folder, self._files, self._length, self._key = folder, files, length, key
+        self._offsets = np.fromfile(folder / f"{split}_rows.bin", _OFFSET)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        inputs, positions = np.zeros((2, self._length), np.int64)
+        targets = np.full(self._length, IGNORE, np.int64)
+        used = 0
+        for start, size, *_ in self._entries(index):
+            tokens = read_array(self._folder / "tokens.bin", _TOKEN, start, start + size).astype(np.int64)
+            part = slice(used, used + size - 1)
+            inputs[part], positions[part] = tokens[:-1] >> 1, np.arange(size - 1)
+            targets[part] = np.where(tokens[1:] & 1, tokens[1:] >> 1, IGNORE)
+            used = part.stop
+        positions[used:] = np.arange(self._length - used)  # the unused tail is a conversation of its own
+        return Row(inputs, targets, positions)
+
+    def locate(self, index: int) -> str:
+        entries = self._entries(index)
+        return "; ".join(str(Place(self._files[file], line, record)) for _, _, file, line, record in entries)
+
+    def _entries(self, index: int) -> list[tuple[int, ...]]:
+        row = shuffled(index, len(self), self._key)
+        first, last = self._offsets[row : row + 2].tolist()
+        return read_array(self._folder / "conversations.bin", _ENTRY, first, last).tolist()
+
+
+def load_finetuning(
+    files: Sequence[str], tokenizer: Tokenizer, length: int, seed: int, encoding: str, skip_bad_records: bool
+) -> Data:
+    paths = find_files(files, plain_text=False)
+    recipe = (FORMAT_VERSION, tokenizer.fingerprint, tokenizer.chat, length, encoding, skip_bad_records)
+    digest = hashlib.sha256(ascii(recipe).encode())
+    for path in paths:
+        digest.update(f"{container(path)} {path.stat().st_size}".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    folder = _CACHE / digest.hexdigest()[:24]
+
+    def build(partial: Path) -> dict[str, Any]:
+        with progress("tokenizing", paths) as bar:
+            reader = Reader(encoding, skip_bad_records, on_progress=bar.update)
+            return _write_cache(partial, paths, reader, tokenizer, length)
+
+    build_once(folder, build)
+    meta = read_meta(folder, "sizes", "fingerprint", "summary")
+    for name, size in meta["sizes"].items():
+        if not (folder / name).exists() or (folder / name).stat().st_size != size:
+            raise UserError(f"{folder / name} is damaged. Remove {folder}, and it will be made again.")
+    held = _Packed(folder, "val", paths, length, "validation")
+    validation: dict[str, Rows] = {"held out": held} if len(held) else {}
+    train = _Packed(folder, "train", paths, length, str(seed))
+    return Data(train, validation, meta["fingerprint"], meta["summary"])
+
+
+def show_conversations(
+    files: Sequence[str], tokenizer: Tokenizer, length: int, count: int, encoding: str, skip_bad_records: bool
+) -> str:
+    """The first conversations as the model sees them, with each stretch marked as masked or trained."""
+    paths = find_files(files, plain_text=False)
+    lines = []
+    for place, ids, trained in islice(
+        _encode(paths, Reader(encoding, skip_bad_records), tokenizer, length), count
+    ):
+        lines.append(f"{place}: {len(ids)} tokens, {sum(trained)} trained")
+        for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda token: token[1]):
+            text = _spell(tokenizer, [token for token, _ in run])
+            lines.append(f"  {'trained' if is_trained else 'masked '}  {text!r}")
+    return "\n".join(lines)
+
+
+def _spell(tokenizer: Tokenizer, ids: list[int]) -> str:
+    runs = groupby(ids, key=tokenizer.controls.get)  # decoding alone would leave the control tokens out
+    return "".join(name * len(list(run)) if name else tokenizer.decode(list(run)) for name, run in runs)
+
+
+def _encode(
+    paths: Sequence[Path], reader: Reader, tokenizer: Tokenizer, length: int
+) -> Iterator[tuple[Place, list[int], list[bool]]]:
+    found = False
+    for path in paths:
+        for place, messages in reader.conversations(path):
+            ids, trained = encode_chat(tokenizer, messages)
+            if end := fit(ids, trained, length, reader.counts):
+                found = True
+                yield place, ids[:end], trained[:end]
+    if not found:
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in reader.counts.items()) or "no records"
+        raise UserError(
+            f"{', '.join(map(str, paths[:3]))}: no conversation is left to train on ({reasons}). "
+            f"Bring prompts with answers, and a --max_seq_len (now {length}) longer than the prompts."
+        )
+
+
+def _write_cache(
+    folder: Path, paths: Sequence[Path], reader: Reader, tokenizer: Tokenizer, length: int
+) -> dict[str, Any]:
+    numbers = {path: number for number, path in enumerate(paths)}
+    fields, keys, start = array("q"), array("Q"), 0
+    with (folder / "tokens.bin").open("wb") as file:
+        for place, ids, trained in _encode(paths, reader, tokenizer, length):
+            content = (np.array(ids, _TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8)).tobytes()
+            file.write(content)
+            fields.extend((start, len(ids), numbers[place.path], place.line, place.record))
+            keys.append(content_key(content))
+            start += len(ids)
+    entries, by_content = np.frombuffer(fields, _ENTRY), np.frombuffer(keys, np.uint64)
+
+    # Held out by content, so that the copies of a repeated conversation stay on one side.
+    distinct = np.unique(by_content)
+    count = min(len(distinct) // 50, _MOST_HELD_OUT) if len(distinct) >= _FEWEST_TO_HOLD_OUT else 0
+    held = by_content < distinct[count]
+    summary, written = [], 0
+    with (folder / "conversations.bin").open("wb") as file:
+        for split, label, chosen in (("train", "training", ~held), ("val", "validation", held)):
+            part = entries[chosen][np.argsort(by_content[chosen], kind="stable")]  # file order plays no part
+            rows = pack(part["size"] - 1, length)
+            file.write(part[[item for row in rows for item in row]].tobytes())
+            np.cumsum([written, *map(len, rows)], dtype=_OFFSET).tofile(folder / f"{split}_rows.bin")
+            written += len(part)
+            if rows:
+                full = (part["size"] - 1).sum() / (len(rows) * length)
+                summary.append(f"{label}: {len(part):,} conversations in {len(rows):,} rows, {full:.1%} full")
+    if not count:
+        summary.append(f"nothing is held out: under {_FEWEST_TO_HOLD_OUT} distinct conversations")
+    return {
+        "fingerprint": hashlib.sha256(f"{length} ".encode() + np.sort(by_content).tobytes()).hexdigest(),
+        "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+        "summary": summary + [f"{reason}: {number:,}" for reason, number in reader.counts.items()],
+    }

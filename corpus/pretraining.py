@@ -1,0 +1,142 @@
+"""Data folders, and folders of bare .bin files, as rows for pretraining."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cli import UserError
+from corpus.folders import read_meta
+from corpus.mixing import Mix
+from corpus.rows import IGNORE, Data, Row, Rows
+from corpus.shards import Span, TokenStream, token_dtype
+from corpus.shuffle import shuffled
+from tokenizer.codec import Tokenizer, load_tokenizer
+
+_MOST_HELD_OUT = 1_000_000  # tokens at the end of a bare file; else a hundredth of it
+
+
+class _Windows:
+    """A token stream cut into rows. Each row's last target is the next row's first input."""
+
+    def __init__(self, stream: TokenStream, length: int, count: int, key: str) -> None:
+        self._stream, self._length, self._count, self._key = stream, length, count, key
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Row:
+        ids = self._stream.read(*self._bounds(index))
+        inputs, targets = np.zeros(self._length, np.int64), np.full(self._length, IGNORE, np.int64)
+        inputs[: len(ids) - 1], targets[: len(ids) - 1] = ids[:-1], ids[1:]
+        return Row(inputs, targets, None)
+
+    def locate(self, index: int) -> str:
+        spans = self._stream.spans(*self._bounds(index))
+        return " and ".join(f"{path}, tokens {start:,} to {stop - 1:,}" for path, start, stop in spans)
+
+    def _bounds(self, index: int) -> tuple[int, int]:
+        start = shuffled(index, self._count, self._key) * self._length
+        return start, start + self._length + 1
+
+
+def load_pretraining(
+    folders: Sequence[Path],
+    weights: Sequence[float] | None,
+    tokenizer_path: Path | None,
+    length: int,
+    seed: int,
+) -> tuple[Data, Tokenizer]:
+    """Without `weights`, each folder's share is its size, so an epoch is one pass over each."""
+    if weights and (len(weights) != len(folders) or not all(0 < weight < math.inf for weight in weights)):
+        raise UserError(f"--data_weights needs {len(folders)} numbers above 0, one for each --data_dir.")
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise UserError("--data_dir names a folder twice. To see more of it, use --data_weights.")
+    tokenizer = _shared_tokenizer(folders, tokenizer_path)
+    train: dict[str, Rows] = {}
+    validation: dict[str, Rows] = {}
+    summary, digest = [], hashlib.sha256(tokenizer.fingerprint.encode())
+    for number, folder in enumerate(folders):
+        splits = _splits(folder, token_dtype(tokenizer.vocab_size).itemsize)
+        stream, held = (TokenStream(spans, tokenizer.vocab_size) for spans in splits)
+        if len(stream) <= length:
+            raise UserError(
+                f"{folder}: found {len(stream):,} training tokens, and one row needs {length + 1:,}. "
+                "Bring more text, or lower --max_seq_len."
+            )
+        train[str(folder)] = _Windows(stream, length, (len(stream) - 1) // length, f"{seed} {number}")
+        if len(held) > 1:
+            validation[str(folder)] = _Windows(held, length, -((1 - len(held)) // length), "validation")
+        rest = f"{len(held):,} for validation" if len(held) > 1 else "too few documents to hold any out"
+        summary.append(f"{folder}: {len(stream):,} tokens for training, {rest}")
+        digest.update((stream.fingerprint() + held.fingerprint()).encode())
+    mix = Mix(train, weights or [len(rows) for rows in train.values()])
+    return Data(mix, validation, digest.hexdigest(), summary), tokenizer
+
+
+def count_tokens(folders: Sequence[Path]) -> int:
+    """Training tokens, from sizes alone. Bare files are taken to hold two bytes a token."""
+    return sum(span.stop - span.start for folder in folders for span in _splits(folder, 2)[0])
+
+
+def _shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
+    origin = tokenizer_path
+    tokenizer = load_tokenizer(origin) if origin else None
+    for folder in folders:
+        if not (folder / "meta.json").exists():
+            _bare_files(folder)
+            if not tokenizer_path:
+                raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
+            continue
+        recorded = read_meta(folder, "tokenizer_fingerprint")["tokenizer_fingerprint"]
+        own = load_tokenizer(folder)
+        if own.fingerprint != recorded:
+            raise UserError(
+                f"{folder / 'tokenizer.model'} is not the tokenizer that made the shards beside it. "
+                "Put that one back, or run data_process.py again."
+            )
+        if tokenizer is None:
+            origin, tokenizer = folder, own
+        elif own.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{folder} was made with another tokenizer than {origin}. "
+                f"Make it again with: data_process.py --tokenizer {origin}"
+            )
+    if tokenizer is None:
+        raise UserError("--data_dir needs at least one folder.")
+    return tokenizer
+
+
+def _bare_files(folder: Path) -> list[Path]:
+    paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
+    files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
+    if not files:
+        cause = "holds no meta.json and no .bin files" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {cause}. Make a data folder with: python data_process.py YOUR_FILES")
+    return [path for path in files if not path.name.startswith(".")]
+
+
+def _splits(folder: Path, bare_width: int) -> tuple[list[Span], list[Span]]:
+    """A folder's training and validation spans, checked against the files' sizes."""
+    train, validation = [], []
+    if (folder / "meta.json").exists():
+        meta = read_meta(folder, "shards", "dtype")
+        for name, tokens in meta["shards"].items():
+            path, expected = folder / name, tokens * np.dtype(meta["dtype"]).itemsize
+            if (size := path.stat().st_size if path.exists() else 0) != expected:
+                raise UserError(
+                    f"{path} has {size:,} bytes, and meta.json says {expected:,}. "
+                    "Copy it again, or run data_process.py again."
+                )
+            (validation if name.startswith("val") else train).append(Span(path, 0, tokens))
+        return train, validation
+    for path in _bare_files(folder):
+        tokens, odd = divmod(path.stat().st_size, bare_width)
+        if odd:
+            raise UserError(f"{path} ends in the middle of a {bare_width}-byte token. Copy it again.")
+        edge = tokens - min(tokens // 100, _MOST_HELD_OUT)
+        train.append(Span(path, 0, edge))
+        validation.append(Span(path, edge, tokens))
+    return train, validation

@@ -1,0 +1,92 @@
+"""Token files: headerless ids, written in shards and read back as one stream."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cli import UserError
+
+_SHARD_TOKENS = 1 << 28
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
+
+
+def read_array(path: Path, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+    """A copy of part of a file. Each read maps it anew, since a kept map's pages stay resident."""
+    try:
+        return np.array(np.memmap(path, dtype, "r", start * dtype.itemsize, (stop - start,)))
+    except ValueError:
+        raise UserError(f"{path} has become shorter while in use. Restore it, or make it again.") from None
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, split: str) -> None:
+        self._folder, self._split = folder, split
+        self.tokens = 0
+        self.sizes: dict[str, int] = {}  # tokens by file name
+
+    def write(self, ids: np.ndarray) -> None:
+        while len(ids):
+            number, used = divmod(self.tokens, _SHARD_TOKENS)
+            part, ids = ids[: _SHARD_TOKENS - used], ids[_SHARD_TOKENS - used :]
+            name = f"{self._split}_{number:05}.bin"
+            with (self._folder / name).open("ab") as file:
+                file.write(part.tobytes())
+            self.tokens += len(part)
+            self.sizes[name] = used + len(part)
+
+
+class Span(NamedTuple):
+    path: Path
+    start: int  # in tokens
+    stop: int
+
+
+class TokenStream:
+    """Spans of token files, end to end. Opening one reads nothing, so ids are checked as they are read."""
+
+    def __init__(self, spans: Sequence[Span], vocab_size: int) -> None:
+        self._spans = [span for span in spans if span.stop > span.start]
+        self._offsets = [0, *accumulate(span.stop - span.start for span in self._spans)]
+        self._vocab_size, self._dtype = vocab_size, token_dtype(vocab_size)
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        """Where that part of the stream lies on disk."""
+        while start < min(stop, len(self)):
+            number = bisect_right(self._offsets, start) - 1
+            span, end = self._spans[number], min(stop, self._offsets[number + 1])
+            shift = span.start - self._offsets[number]
+            yield Span(span.path, start + shift, end + shift)
+            start = end
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        parts = []
+        for path, first, last in self.spans(start, stop):
+            ids = read_array(path, self._dtype, first, last)
+            if ids.max() >= self._vocab_size:
+                raise UserError(
+                    f"{path}, token {first + int(ids.argmax()):,}: id {ids.max()} is beyond the vocabulary of "
+                    f"{self._vocab_size:,}. The file is damaged, or was made with another tokenizer."
+                )
+            parts.append(ids)
+        return np.concatenate(parts).astype(np.int64)
+
+    def fingerprint(self) -> str:
+        """From sizes and a few blocks of each file: hashing all of a large corpus would take minutes."""
+        digest = hashlib.sha256(str(self._offsets).encode())
+        for path, start, stop in self._spans:
+            block = min(1 << 14, stop - start)
+            for quarter in range(5):
+                first = start + (stop - start - block) * quarter // 4
+                digest.update(read_array(path, self._dtype, first, first + block).tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""CSV and TSV as spreadsheets save them: find the header and its separator, then read cells as text."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from cli import UserError
+from corpus.containers import Parsed
+from corpus.records import MAX_RECORD, BadRecord, Place, too_large, undecodable
+
+_SEPARATORS = ",;\t"
+_HEAD = 50  # lines in which the header is looked for
+
+
+def parse_table(
+    path: Path, file: IO[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
+) -> Parsed:
+    """The header is the first row that holds one of `headers`. Without one, the cells are `columns`."""
+    csv.field_size_limit(MAX_RECORD)
+    line, size = 0, 0
+
+    def read_lines() -> Iterator[str]:
+        nonlocal size
+        while text := file.readline(MAX_RECORD + 1):
+            size += len(text)
+            if size > MAX_RECORD:
+                raise UserError(f"{Place(path, line + 1)}: {too_large()}, or close its quote.")
+            yield text
+
+    lines = read_lines()
+    head = list(islice(lines, _HEAD))
+    if not any(text.strip(_SEPARATORS + " \n") for text in head):
+        return
+    skip, separator, names = _find_header(path, head, headers, columns, remedy)
+    spaced = skip > 0 and separator + " " in head[skip - 1]  # typed as "prompt, answer"
+    rows = csv.reader(chain(head[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    while True:
+        line, size = skip + rows.line_num, 0
+        place = Place(path, line + 1)
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield (
+                place,
+                BadRecord("a quote is misplaced", str(error), 'Quote the cell and double each " in it'),
+            )
+            continue
+        if fault := undecodable("".join(cells)):
+            yield place, fault
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            detail = f"{len(cells)} for {len(names)}"
+            yield place, BadRecord("more cells than columns", detail, f"Quote cells that hold {separator!r}")
+        elif any(cell.strip() for cell in cells) and _names(cells) != names:  # joined files repeat the header
+            yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lstrip("\ufeff").lower() for cell in cells]
+
+
+def _first_row(lines: Sequence[str], separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True)), [])
+    return []
+
+
+def _find_header(
+    path: Path, head: list[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
+) -> tuple[int, str, list[str]]:
+    """The number of lines before the first record, the separator, and the columns' names."""
+    for number, text in enumerate(head, 1):
+        readings = [(_names(_first_row([text], separator)), separator) for separator in _SEPARATORS]
+        for names, separator in sorted(readings, key=lambda reading: -len(reading[0])):
+            known = [name for header in headers if header <= set(names) for name in header]
+            if twice := [name for name in known if names.count(name) > 1]:
+                raise UserError(f"{Place(path, number)}: two columns are named {twice[0]!r}. Rename one.")
+            if known:
+                # A single column has no separator, so its commas need no quotes.
+                return number, separator if len(names) > 1 else "\x1f", names
+    for separator in _SEPARATORS:
+        if columns and len(_first_row(head, separator)) == len(columns):
+            return 0, separator, list(columns)
+    if fault := undecodable("".join(head)):
+        raise UserError(f"{path}: {fault}.")
+    found = max((_first_row(head, separator) for separator in _SEPARATORS), key=len)
+    raise UserError(
+        f"{path}: no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
+        f"as separator (the first row holds: {', '.join(found)[:200]}). {remedy}."
+    )

@@ -1,0 +1,84 @@
+"""Turn your files into a tokenizer and token shards for pretrain.py. See docs/data.md."""
+
+import os
+import shlex
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal
+
+import tyro
+
+from cli import UserError, launch
+from corpus.files import find_files
+from corpus.prepare import Recipe, prepare
+from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
+
+_DEFAULT_DIR = Path("data/pretrain")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Turn text, JSON, CSV, TSV or parquet files into a tokenizer and token shards for pretrain.py."""
+
+    sources: tyro.conf.Positional[tuple[str, ...]] = ()
+    """Files, folders or globs. None: the shipped sample."""
+    out_dir: Path | None = None
+    """The data folder to make. Default: data/pretrain, or data/sample_tokens for the sample."""
+    vocab_size: int | None = None
+    """Pieces in the tokenizer to train. Default: from 2,048 to 32,000, by the size of the corpus."""
+    tokenizer: Path | None = None
+    """Use this tokenizer and train none: a SentencePiece .model file, a data folder or a model's folder."""
+    text_field: str | None = None
+    """The field or column that holds the text, where it is not recognised."""
+    encoding: str = "utf-8"
+    """The files' encoding, such as gb18030 or utf-16."""
+    min_chars: int = 1
+    """Drop documents with fewer characters."""
+    dedup: Literal["none", "exact", "near"] = "exact"
+    """Drop documents that repeat an earlier one: exactly, or also nearly (by MinHash)."""
+    workers: int | None = None
+    """Threads that tokenize. They do not change the result. Default: one for each core."""
+    skip_bad_records: bool = False
+    """Count records that cannot be read and go on, instead of stopping at the first."""
+
+
+def main(settings: Settings) -> None:
+    for name in ("vocab_size", "workers"):
+        if (value := getattr(settings, name)) is not None and value < 1:
+            raise UserError(f"--{name} must be at least 1, not {value}.")
+    if settings.tokenizer and settings.vocab_size:
+        raise UserError("--tokenizer brings its own vocabulary. Leave out --vocab_size, or --tokenizer.")
+    out_dir = settings.out_dir or (_DEFAULT_DIR if settings.sources else SAMPLE_DIR)
+    # A source folder may contain the output of an earlier run.
+    files = find_files(settings.sources or [SAMPLE_TEXT])
+    files = [path for path in files if not path.resolve().is_relative_to(out_dir.resolve())] or files
+    recipe = Recipe(**{field.name: getattr(settings, field.name) for field in fields(Recipe)})
+
+    meta = prepare(files, out_dir, recipe, settings.workers or os.cpu_count() or 1)
+
+    _print_table(meta)
+    held_out = sum(size for name, size in meta["shards"].items() if name.startswith("val"))
+    print(
+        f"wrote {out_dir}: {meta['tokens'] - held_out:,} tokens for training, {held_out:,} for validation, "
+        f"vocabulary of {meta['vocab_size']:,}"
+    )
+    found_unasked = out_dir == (_DEFAULT_DIR if _DEFAULT_DIR.exists() else SAMPLE_DIR)
+    print("next: python pretrain.py" + ("" if found_unasked else f" --data_dir {shlex.quote(str(out_dir))}"))
+
+
+def _print_table(meta: dict[str, Any], most: int = 20) -> None:
+    sources = meta["sources"]
+    rows = list(sources.items())[:most]
+    if len(sources) > 1:
+        label = "total" if len(sources) <= most else f"total of {len(sources):,} (each is in meta.json)"
+        rows.append((label, meta))
+    print(f"{'documents':>11} {'tokens':>15} {'chars/token':>11}  source (dropped)")
+    for name, source in rows:
+        ratio = source["characters"] / max(1, source["tokens"])
+        dropped = ", ".join(f"{reason}: {count:,}" for reason, count in source["skipped"].items())
+        label = f"{name} ({dropped})" if dropped else name
+        print(f"{source['documents']:>11,} {source['tokens']:>15,} {ratio:>11.2f}  {label}")
+
+
+if __name__ == "__main__":
+    launch(main, Settings)
