@@ -221,7 +221,8 @@ def test_a_newer_format_is_refused():
 def test_training_and_saving_need_only_sentencepiece():
     blocked = ["torch", "transformers", "tokenizers", "jinja2", "google.protobuf"]
     code = (
-        f"import sys, pathlib; sys.modules.update(dict.fromkeys({blocked})); sys.path.insert(0, {str(ROOT)!r})\n"
+        f"import sys, pathlib; sys.modules.update(dict.fromkeys({blocked}))\n"
+        f"sys.path.insert(0, {str(ROOT)!r})\n"
         "from tokenizer import codec, train\n"
         "train.train_tokenizer(['a b'], 300).save(pathlib.Path()); codec.load_tokenizer(pathlib.Path())"
     )
@@ -232,7 +233,8 @@ def test_training_and_saving_need_only_sentencepiece():
 TEMPLATES = {
     "zephyr": "{% for m in messages %}\n{{ '<|' + m.role + '|>\n' + m.content + eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}\n{{ '<|assistant|>' }}\n{% endif %}",
-    "inst": "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content | trim }} [/INST]"
+    "inst": "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}"
+    "[INST] {{ m.content | trim }} [/INST]"
     "{% elif m.role == 'assistant' %} {{ m.content | trim }} {{ eos_token }}"
     "{% else %}{{ raise_exception('no system') }}{% endif %}{% endfor %}",
     "headers": "{{ bos_token }}{% for m in messages %}{{ m.role }}'\"\\:{% generation %}{{ m.content }}"

@@ -1,0 +1,135 @@
+"""Talk to a trained model, or let it continue a text."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from cli import UserError, launch, notice
+from inference.generation import Generator, Sampling
+from inference.opening import open_model
+from tokenizer.chat_format import Message, encode_prompt
+from tokenizer.codec import Tokenizer
+
+
+@dataclass
+class Settings:
+    """Talk to a trained model, one message a line. Ctrl-D ends the chat."""
+
+    model: str | None = None
+    """A run folder, a checkpoint or a Hugging Face name. Default: the newest finished run."""
+    prompt: str | None = None
+    """Answer this on standard output, then exit."""
+    raw: bool = False
+    """Continue the text, with no chat template: for a model that is only pretrained."""
+    temperature: float = 0.7
+    """0 always takes the likeliest token."""
+    top_k: int = 50
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    top_p: float = 1.0
+    """Draw from the likeliest tokens that together hold this probability."""
+    repetition_penalty: float = 1.0
+    """Above 1, tokens that are already in the conversation become less likely."""
+    max_new_tokens: int = 256
+    """The longest answer."""
+    seed: int | None = None
+    """Makes the draws repeatable."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1, ..."""
+
+
+def main(settings: Settings) -> None:
+    _check(settings)
+    model, tokenizer = open_model(settings.model, settings.device)
+    sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
+    generator = Generator(model, tokenizer.vocab_size, sampling, settings.seed)
+    history: list[Message] = []
+    for text in _typed_lines() if settings.prompt is None else [settings.prompt]:
+        if settings.raw:
+            _continue(generator, tokenizer, text, settings.max_new_tokens)
+            continue
+        try:
+            history = _answer(
+                generator, tokenizer, [*history, Message("user", text)], settings.max_new_tokens
+            )
+        except UserError as error:
+            if settings.prompt is not None:
+                raise
+            notice(f"error: {error}")  # the conversation so far is kept
+
+
+def _answer(generator: Generator, tokenizer: Tokenizer, messages: list[Message], limit: int) -> list[Message]:
+    """Print the next answer. Returns the conversation that the model still sees, with that answer."""
+    context, count = generator.context, len(messages)
+    prompt = encode_prompt(tokenizer, messages)
+    while len(messages) > 1 and len(prompt) > context - min(limit, context // 4):
+        messages = messages[2:]
+        prompt = encode_prompt(tokenizer, messages)
+    if len(prompt) >= context:
+        raise UserError(
+            f"this message takes {len(prompt):,} tokens and the context holds {context:,}. Shorten it."
+        )
+    if len(messages) < count:
+        notice(f"(The context is full: dropped the oldest {count - len(messages)} messages.)")
+
+    ids: list[int] = []
+
+    def tokens() -> Iterator[int]:
+        for token in generator.generate(prompt, min(limit, context - len(prompt)), tokenizer.chat.stop_ids):
+            ids.append(token)
+            yield token
+
+    answer = _print(tokenizer.decode_stream(tokens()), skip=tokenizer.chat.lead)
+    if ids[-1] not in tokenizer.chat.stop_ids:
+        notice(f"(Cut off by {'--max_new_tokens' if len(ids) == limit else 'the end of the context'}.)")
+    return [*messages, Message("assistant", answer)]
+
+
+def _continue(generator: Generator, tokenizer: Tokenizer, text: str, limit: int) -> None:
+    prompt = tokenizer.encode(text)
+    if tokenizer.add_bos or not prompt:
+        prompt = [tokenizer.start_id, *prompt]
+    if len(prompt) > generator.context:
+        notice(f"(The model sees only the last {generator.context:,} of this text's {len(prompt):,} tokens.)")
+    _print(tokenizer.decode_stream(generator.generate(prompt, limit, [tokenizer.eos_id]), after=prompt))
+
+
+def _print(chunks: Iterable[str], skip: str = "") -> str:
+    text = ""
+    for index, chunk in enumerate(chunks):
+        chunk = chunk if index else chunk.removeprefix(skip)
+        print(chunk, end="", flush=True)
+        text += chunk
+    print(flush=True)
+    return text
+
+
+def _typed_lines() -> Iterator[str]:
+    terminal = sys.stdin.isatty()
+    if terminal:
+        with suppress(ImportError):  # absent on Windows
+            import readline  # noqa: F401  with it, backspace erases a whole Chinese character
+        notice("Type a message and press Enter. Ctrl-D ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if (line := input("> " if terminal else "").lstrip("\ufeff").rstrip("\r")).strip():
+                yield line
+
+
+def _check(settings: Settings) -> None:
+    rules = {
+        "--temperature must be 0 or more": 0 <= settings.temperature < math.inf,
+        "--top_k must be 0 or more": settings.top_k >= 0,
+        "--top_p must be above 0 and at most 1": 0 < settings.top_p <= 1,
+        "--repetition_penalty must be above 0": 0 < settings.repetition_penalty < math.inf,
+        "--max_new_tokens must be 1 or more": settings.max_new_tokens >= 1,
+        "--seed must fit in 64 bits": abs(settings.seed or 0) < 2**63,
+        "--prompt must be UTF-8 text": not any("\ud800" <= c <= "\udfff" for c in settings.prompt or ""),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise UserError("; ".join(broken) + ".")
+
+
+if __name__ == "__main__":
+    launch(main, Settings)

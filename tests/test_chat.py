@@ -1,0 +1,194 @@
+import io
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from scripts import call, spawn
+from test_tokenizer import make_tokenizer, smollm
+from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
+
+from inference.generation import Generator, Sampling
+from inference.opening import open_model
+from model import Llama, ModelConfig
+from tokenizer.chat_format import Message, encode_chat, encode_prompt
+from tokenizer.codec import load_tokenizer
+from training.weights import save_model
+
+QUESTIONS = ["你好 🦙", "hello the llama"]
+ANSWERS = ["𠮷野家\n世界", "other models"]
+
+
+def random_model(vocab_size, context=160, kv_heads=2, tied=True, width=64):
+    """Weights large enough that attention, and so the rotary layout, moves the logits."""
+    torch.manual_seed(0)
+    model = Llama(ModelConfig(vocab_size, width, 96, 2, 4, kv_heads, context, tied))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, *((1, 0.1) if weight.ndim == 1 else (0, 0.15)))
+    return model.eval()
+
+
+def save_taught_model(tokenizer, folder):
+    """Gives ANSWERS to QUESTIONS in turn. Only the rows in play are trained, which keeps this quick."""
+    turns = [
+        Message(*m)
+        for pair in zip(QUESTIONS, ANSWERS, strict=True)
+        for m in zip(["user", "assistant"], pair, strict=True)
+    ]
+    ids, trained = map(torch.tensor, encode_chat(tokenizer, turns))
+    used, ids = ids.unique(return_inverse=True)
+    model = random_model(len(used))
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(
+            model(ids[None, :-1])[0, trained[1:]], ids[1:][trained[1:]]
+        ).backward()
+        optimizer.step()
+    whole = random_model(tokenizer.vocab_size + 4)
+    embedding = (whole.lm_head.weight.detach() / 10).index_copy(0, used, model.lm_head.weight.detach())
+    whole.load_state_dict(
+        model.state_dict() | {"lm_head.weight": embedding, "model.embed_tokens.weight": embedding}
+    )
+    save_model(Path(folder), whole, tokenizer)
+
+
+@pytest.fixture(params=["ours", pytest.param("chatglm2", marks=pytest.mark.real_data)])
+def tokenizer(request):
+    if request.param == "ours":
+        return make_tokenizer("ours")
+    return load_tokenizer(request.getfixturevalue("real_data") / "tokenizers/chatglm2.model")
+
+
+def save_random_model(context=160):
+    tokenizer = make_tokenizer("ours")
+    model = random_model(tokenizer.vocab_size, context)
+    save_model(Path("model"), model, tokenizer)
+    return model, tokenizer
+
+
+def converse(monkeypatch, lines, *flags):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines) + "\n"))
+    call("chat", "--model", "model", "--temperature", 0, *flags)
+
+
+def reference_answer(folder, messages, limit=40):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = model.generate(**inputs, do_sample=False, max_new_tokens=limit)[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(ids, skip_special_tokens=True), ids.tolist()
+
+
+def test_a_conversation_matches_transformers_and_stops_by_itself(tokenizer, monkeypatch, capsys):
+    save_taught_model(tokenizer, "model")
+    converse(monkeypatch, [QUESTIONS[0], "", QUESTIONS[1]])
+    assert capsys.readouterr() == ("\n".join(ANSWERS) + "\n", "")
+    messages = []
+    for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
+        messages.append({"role": "user", "content": question})
+        assert reference_answer("model", messages) == (answer, [*tokenizer.encode(answer), tokenizer.eos_id])
+        messages.append({"role": "assistant", "content": answer})
+
+
+def test_standard_output_holds_the_answer_alone_in_a_c_locale():
+    save_taught_model(make_tokenizer("ours"), "out/sft/数据 集,v1/final")
+    Path("out/sft/数据 集,v1/settings.json").write_text("{}")
+    done = spawn("chat", "--prompt", QUESTIONS[0], "--temperature", 0, env={"LC_ALL": "C"})
+    assert (done.returncode, done.stdout) == (0, ANSWERS[0] + "\n") and "数据 集,v1" in done.stderr
+
+
+def test_a_reused_cache_gives_what_no_cache_gives():
+    model, draw = random_model(50), random.Random(0)
+    generator, ids = Generator(model, 50, Sampling()), []
+    for _ in range(25):
+        ids = ids[: draw.randrange(30)] + draw.choices(range(50), k=draw.randrange(not ids, 6)) or [1]
+        for token in generator.generate(list(ids), draw.randrange(1, 6), []):
+            assert token == model(torch.tensor([ids]))[0, -1].argmax()
+            ids.append(token)
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.5])
+def test_raw_text_is_continued_as_transformers_does(penalty, capsys):
+    _, tokenizer = save_random_model()
+    prompt = torch.tensor([tokenizer.encode("the llama")])
+    reference = AutoModelForCausalLM.from_pretrained("model")
+    ids = reference.generate(prompt, do_sample=False, max_new_tokens=60, repetition_penalty=penalty)[0]
+    flags = ["--raw", "--temperature", 0, "--max_new_tokens", 60, "--repetition_penalty", penalty]
+    call("chat", "--model", "model", "--prompt", "the llama", *flags)
+    assert "the llama" + capsys.readouterr().out == tokenizer.decode(ids.tolist()) + "\n"
+
+
+def test_raw_text_goes_on_past_the_context():
+    model = random_model(50, context=16)
+    ids = list(Generator(model, 50, Sampling()).generate([1] * 30, 40, []))
+    assert len(ids) == 40 and ids[1] == model(torch.tensor([[1] * 7 + ids[:1]]))[0, -1].argmax()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (3, 1.0), (0, 0.5), (5, 0.7), (99, 1e-9)])
+def test_draws_follow_the_distribution_of_transformers(top_k, top_p):
+    model = random_model(12)
+    logits = TopKLogitsWarper(top_k or 12)(None, model(torch.tensor([[1]]))[:, -1].detach() / 1.5)
+    expected = TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
+    generator = Generator(model, 12, Sampling(1.5, top_k, top_p), seed=0)
+    draws = torch.tensor([next(generator.generate([1], 1, [])) for _ in range(600)])
+    shares = draws.bincount(minlength=12) / 600
+    assert torch.equal(shares > 0, expected > 0) and (shares - expected).abs().max() < 0.06
+
+
+def test_rows_beyond_the_tokenizer_are_never_sampled():
+    assert set(Generator(random_model(100), 5, Sampling(100.0), 0).generate([1], 150, [])) == set(range(5))
+
+
+def test_a_seed_repeats_an_answer(capsys):
+    save_random_model()
+    answers = []
+    for seed in (1, 1, 2):
+        call("chat", "--model", "model", "--prompt", "hi", "--seed", seed, "--max_new_tokens", 10)
+        answers.append(capsys.readouterr().out)
+    assert answers[0] == answers[1] != answers[2]
+
+
+def test_the_oldest_turns_go_when_the_context_is_full(monkeypatch, capsys):
+    _, tokenizer = save_random_model(context=48)
+    prompts, generate = [], Generator.generate
+    monkeypatch.setattr(Generator, "generate", lambda self, *a: prompts.append(a[0]) or generate(self, *a))
+    converse(monkeypatch, [*"012345", "7" * 60, "8"], "--max_new_tokens", 3)
+    assert len(prompts) == 7 and max(map(len, prompts)) <= 45
+    user = tokenizer.chat.prefix["user"][0]
+    asked = [tokenizer.decode([prompts[-1][at + 1]]) for at, token in enumerate(prompts[-1]) if token == user]
+    assert prompts[-1][0] == user and 2 <= len(asked) < 7 and "0123458".endswith("".join(asked))
+    notices = capsys.readouterr().err
+    assert "dropped the oldest" in notices and "takes 62 tokens" in notices and "--max_new_tokens" in notices
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("--temperature", -1), ("--temperature", "nan"), ("--top_k", -1), ("--top_p", 0), ("--max_new_tokens", 0),
+     ("--repetition_penalty", 0), ("--seed", 2**70), ("--device", "tpu"), ("--prompt", "\udcff")],
+)  # fmt: skip
+def test_a_bad_flag_is_named(flag, value):
+    with pytest.raises(SystemExit, match=f"error: {flag}"):
+        call("chat", flag, value)
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused():
+    save_model(Path("model"), random_model(50), make_tokenizer("ours"))
+    with pytest.raises(SystemExit, match="50 embeddings"):
+        call("chat", "--model", "model", "--prompt", "hi")
+
+
+@pytest.mark.download
+def test_smollm_gives_the_logits_and_the_answer_of_transformers(capsys):
+    folder, question = smollm("SmolLM2-135M-Instruct"), "What is the capital of France?"
+    model, tokenizer = open_model(str(folder), "cpu")
+    ids = torch.tensor([encode_prompt(tokenizer, [Message("user", question)])])
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits
+        torch.testing.assert_close(model(ids), expected, atol=1e-3, rtol=0)
+    answer, ids = reference_answer(folder, [{"role": "user", "content": question}], limit=80)
+    call("chat", "--model", folder, "--prompt", question, "--temperature", 0, "--max_new_tokens", 80)
+    assert capsys.readouterr().out == answer + "\n" and "Paris" in answer and ids[-1] == tokenizer.eos_id
