@@ -57,6 +57,9 @@ def main(settings: Settings) -> None:
             f"this model has {', '.join(foreign[:3])}, which a stock LLaMA lacks, so other runtimes would "
             "compute something else. Run it with chat.py and eval.py."
         )
+    for name, weight in model.named_parameters():
+        if dtype in ("f16", "q8_0") and weight.detach().abs().max() > torch.finfo(torch.float16).max:
+            raise UserError(f"{name} holds a value too large for {dtype}. Export with --dtype f32.")
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:  # whole, or not at all

@@ -71,8 +71,11 @@ class Generator:
 
 
 def _candidates(logits: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids that may be drawn, likeliest first, and their odds."""
-    logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))
+    """The ids that may be drawn, and their odds."""
+    if sampling.top_k or sampling.top_p < 1:
+        logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))  # likeliest first
+    else:
+        ids = torch.arange(len(logits), device=logits.device)
     odds = (logits / max(sampling.temperature, 1e-30)).softmax(0)  # smaller ones are 0 in fp32
     if sampling.top_p < 1:
         odds[1:] *= odds.cumsum(0)[:-1] < sampling.top_p

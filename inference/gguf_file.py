@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from cli import UserError, import_extra, notice
 from model import Llama
@@ -49,8 +48,6 @@ def write_gguf(path: Path, model: Llama, tokenizer: Tokenizer, dtype: str) -> No
         kind = "f32" if weight.ndim == 1 else dtype
         if kind == "q8_0" and weight.shape[1] % 32:
             kind, unquantised = "f16", unquantised + 1
-        if kind == "f16" and weight.abs().max() > torch.finfo(torch.float16).max:
-            raise UserError(f"{name} is too large for f16. Export with --dtype f32.")
         stored = gguf.GGMLQuantizationType[kind.upper()]
         data = gguf.quantize(np.ascontiguousarray(weight.numpy()), stored)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)

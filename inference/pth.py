@@ -31,8 +31,8 @@ def load_pth(path: Path, n_heads: int, context: int) -> Llama:
         tied = torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
         kv_width = len(weights["model.layers.0.self_attn.k_proj.weight"])
         inner = len(weights["model.layers.0.mlp.up_proj.weight"])
-    except KeyError as error:
-        raise UserError(f"{path}: not a baby-llama2-chinese state dict: nothing in it is {error}.") from error
+    except (KeyError, ValueError, TypeError) as error:
+        raise UserError(f"{path}: not a baby-llama2-chinese state dict ({error!r}).") from error
     if n_heads < 1 or width % (2 * n_heads) or kv_width % (width // n_heads) or width % kv_width:
         raise UserError(
             f"--n_heads {n_heads} does not fit {path}, of width {width}. Give the count it was trained with."
@@ -52,8 +52,9 @@ def load_pth(path: Path, n_heads: int, context: int) -> Llama:
     )
     if tied:
         del weights["lm_head.weight"]
+    shapes = [(width, width), (kv_width, width)]  # `fill` names a tensor of any other
     for name, weight in weights.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+        if name.endswith(("q_proj.weight", "k_proj.weight")) and weight.shape in shapes:
             # They rotate feature 2i with 2i + 1; we rotate i with i + head_dim / 2.
             weights[name] = (
                 weight.reshape(-1, config.head_dim // 2, 2, width).transpose(1, 2).reshape(-1, width)

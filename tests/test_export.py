@@ -1,0 +1,294 @@
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+import torch.nn.functional as F
+from scripts import call
+from test_chat import ANSWERS, QUESTIONS, random_model, save_random_model, save_taught_model, tokenizer  # noqa: F401
+from test_tokenizer import TURNS, corpus, make_tokenizer, random_texts
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from inference.opening import open_model
+from model import PRESETS, Llama, ModelConfig
+from tokenizer.chat_format import Message, encode_chat, encode_prompt
+from training.weights import save_model
+
+
+def export(*flags, model="model"):
+    call("export", "--model", model, *flags)
+
+
+def llama(program):
+    return str(Path(os.environ["CRIALM_LLAMA_CPP"]) / f"llama-{program}")
+
+
+@contextmanager
+def llama_server(*flags):
+    """A server of our own on model.gguf, and a function that posts to it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(route, **body):
+        with opener.open(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode(), 60) as reply:
+            return json.load(reply)
+
+    command = [
+        llama("server"),
+        "-m",
+        "model.gguf",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "-t",
+        "1",
+        *flags,
+    ]
+    with open("server.log", "wb") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, Path("server.log").read_text(errors="replace")
+                with suppress(OSError):
+                    post("tokenize", content="")
+                    break
+                time.sleep(0.1)
+            yield post
+        finally:
+            server.kill()
+
+
+@pytest.mark.llama_cpp
+def test_llama_cpp_gives_our_ids_and_our_conversation(tokenizer):  # noqa: F811
+    save_taught_model(tokenizer, "model")
+    export("--out", "model.gguf")
+    with llama_server() as post:
+        for text in random_texts(200) + corpus()[:10]:
+            assert post("tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text)
+        for turns in (TURNS[:-1], TURNS[1:-1]):
+            prompt = post("apply-template", messages=[turn._asdict() for turn in turns])["prompt"]
+            assert post("tokenize", content=prompt, add_special=True)["tokens"] == encode_prompt(
+                tokenizer, turns
+            )
+        turns = []
+        for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
+            turns.append(Message("user", question))
+            reply = post("v1/chat/completions", messages=[turn._asdict() for turn in turns], temperature=0)
+            turns.append(Message("assistant", answer))
+            assert reply["choices"][0]["message"]["content"].strip() == answer
+            assert reply["usage"]["total_tokens"] == len(encode_chat(tokenizer, turns)[0])
+            assert reply["choices"][0]["finish_reason"] == "stop"
+    typed = "\n".join([*QUESTIONS, "/exit\n"])
+    command = [llama("cli"), "-m", "model.gguf", "--temp", "0", "-t", "1"]
+    shown = subprocess.run(command, input=typed, capture_output=True, encoding="utf-8", timeout=60).stdout
+    assert all(answer in shown for answer in ANSWERS), shown
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(
+    ("kv_heads", "tied", "dtype", "tolerance"),
+    [(4, True, "f32", 1e-4), (2, False, "f32", 1e-4), (4, False, "f16", 0.03), (1, True, "q8_0", 0.4)],
+)
+def test_llama_cpp_gives_our_logits(kv_heads, tied, dtype, tolerance):
+    model = random_model(1004, kv_heads=kv_heads, tied=tied)
+    save_model(Path("model"), model, make_tokenizer("ours"))
+    export("--format", "gguf", "--out", "model.gguf", "--dtype", dtype)
+    ids = torch.randint(300, 1000, (150,))
+    expected = model(ids[None])[0, :, :1000].log_softmax(-1)
+    with llama_server("-ctk", "f32", "-ctv", "f32", "-fa", "off") as post:
+        for length in (1, 30, 129, 150):
+            # The bias keeps the sampled token a whole character, without which no odds are reported.
+            reply = post(
+                "completion", prompt=ids[:length].tolist(), n_predict=1, n_probs=1000, logit_bias=[["a", 99]]
+            )
+            found = {
+                entry["id"]: entry["logprob"]
+                for entry in reply["completion_probabilities"][0]["top_logprobs"]
+            }
+            error = (torch.tensor([found[index] for index in range(1000)]) - expected[length - 1]).abs().max()
+            print(f"{dtype}, position {length}: log-probabilities differ by {error:.1e}")
+            assert error < tolerance
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("preset", PRESETS)
+def test_llama_quantize_takes_each_presets_widths(preset):
+    config = ModelConfig(1000, **PRESETS[preset] | {"num_hidden_layers": 1})
+    with torch.device("meta"):
+        model = Llama(config).half()
+    model.to_empty(device="cpu").tie_weights()
+    for weight in model.parameters():
+        weight.data.copy_(torch.randn(weight.shape[-1]))
+    save_model(Path("model"), model, make_tokenizer("ours"))
+    del model
+    export("--out", "model.gguf")
+    subprocess.run(
+        [llama("quantize"), "model.gguf", "small.gguf", "Q4_0", "1"], check=True, capture_output=True
+    )
+    assert Path("small.gguf").stat().st_size < 0.45 * Path("model.gguf").stat().st_size
+    for path in ("model.gguf", "small.gguf", "model/model.safetensors"):
+        Path(path).unlink()  # the widest take a gigabyte
+
+
+def test_widths_that_q8_0_cannot_hold_stay_in_f16(capsys):
+    save_model(Path("model"), random_model(1004, width=48), make_tokenizer("ours"))
+    export("--out", "model.gguf", "--dtype", "q8_0")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader("model.gguf").tensors}
+    kinds = [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("ffn_down", "ffn_up", "ffn_norm")]
+    assert kinds == ["Q8_0", "F16", "F32"] and "divisible by 32" in capsys.readouterr().err
+    assert tensors["token_embd.weight"].shape.tolist() == [48, 1000] and "output.weight" not in tensors
+
+
+@pytest.mark.parametrize("kind", ["symbols", "llama2"])
+def test_a_tokenizer_that_llama_cpp_would_read_differently_is_refused(kind):
+    save_model(Path("model"), random_model(400), make_tokenizer(kind))
+    with pytest.raises(SystemExit, match="convert_hf_to_gguf.py"):
+        export("--out", "model.gguf")
+    assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "tied", "dtype"), [(4, True, "float32"), (2, False, "bfloat16"), (1, True, "float16")]
+)
+def test_transformers_opens_the_folder_in_the_chosen_dtype(kv_heads, tied, dtype):
+    model = random_model(1000, kv_heads=kv_heads, tied=tied)
+    save_model(Path("model"), model, make_tokenizer("ours"))
+    export("--format", "hf", "--out", "new/stock", "--dtype", dtype)
+    reference = AutoModelForCausalLM.from_pretrained("new/stock", dtype="auto")
+    assert reference.dtype == getattr(torch, dtype)
+    ids = torch.randint(1000, (1, 128))
+    expected = model.to(reference.dtype).float()(ids)
+    reference = AutoModelForCausalLM.from_pretrained("new/stock", dtype=torch.float32)
+    torch.testing.assert_close(reference(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("out", ["taken.gguf", "model", "link"])
+def test_nothing_is_overwritten(out):
+    save_random_model()
+    Path("taken.gguf").write_text("mine")
+    Path("link").symlink_to("nowhere")
+    with pytest.raises(SystemExit, match="exists"):
+        export("--out", out)
+    assert Path("taken.gguf").read_text() == "mine" and not Path("nowhere").exists()
+
+
+@pytest.mark.parametrize("out", ["model.gguf", "stock"])
+def test_weights_that_overflow_f16_leave_nothing_behind(out):
+    model = random_model(1000)
+    model.lm_head.weight.data[0, 0] = 1e6
+    save_model(Path("model"), model, make_tokenizer("ours"))
+    with pytest.raises(SystemExit, match="embed_tokens.*--dtype f32"):
+        export("--out", out, "--dtype", "f16")
+    assert os.listdir() == ["model"]
+
+
+@pytest.mark.parametrize("out", ["model.gguf", "stock"])
+def test_a_fork_is_not_exported_as_stock(out, monkeypatch):
+    build = Llama.__init__
+
+    def build_with_a_gain(self, config):
+        build(self, config)
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    monkeypatch.setattr(Llama, "__init__", build_with_a_gain)
+    save_random_model()
+    with pytest.raises(SystemExit, match="gain, which a stock LLaMA lacks"):
+        export("--out", out)
+
+
+def baby_state(kv_width=32):
+    torch.manual_seed(0)
+    shapes = {"attention.wq": (32, 32), "attention.wk": (kv_width, 32), "attention.wv": (kv_width, 32)}
+    shapes |= {"attention.wo": (32, 32), "attention_norm": (32,), "ffn_norm": (32,)}
+    shapes |= {"feed_forward.w1": (96, 32), "feed_forward.w2": (32, 96), "feed_forward.w3": (96, 32)}
+    shapes = {f"layers.{layer}.{name}": shape for layer in range(2) for name, shape in shapes.items()}
+    shapes |= {"tok_embeddings": (400, 32), "norm": (32,)}
+    state = {f"{name}.weight": torch.randn(shape) / 4 + (len(shape) == 1) for name, shape in shapes.items()}
+    return state | {"output.weight": state["tok_embeddings.weight"]}
+
+
+def baby_logits(state, ids, head_dim=8):
+    """LLaMA as Meta wrote it, where adjacent features rotate as one complex number."""
+    weight = lambda name: state[f"{name}.weight"]  # noqa: E731
+    norm = lambda x, name: x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight(name)  # noqa: E731
+    count = len(ids)
+    turns = torch.exp(
+        1j * torch.arange(count)[:, None, None] / 10_000 ** (torch.arange(0, head_dim, 2) / head_dim)
+    )
+    x = weight("tok_embeddings")[ids]
+    for at in ("layers.0.", "layers.1."):
+        h = norm(x, at + "attention_norm")
+        q, k, v = (F.linear(h, weight(f"{at}attention.w{n}")).view(count, -1, head_dim) for n in "qkv")
+        q, k = (
+            torch.view_as_real(torch.complex(t[..., ::2], t[..., 1::2]) * turns).flatten(2) for t in (q, k)
+        )
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        scores = torch.einsum("ihd,jhd->hij", q, k) / head_dim**0.5 + torch.full((count, count), -1e9).triu(1)
+        x = x + F.linear(
+            torch.einsum("hij,jhd->ihd", scores.softmax(-1), v).flatten(1), weight(at + "attention.wo")
+        )
+        gate, up = (F.linear(norm(x, at + "ffn_norm"), weight(f"{at}feed_forward.w{n}")) for n in "13")
+        x = x + F.linear(F.silu(gate) * up, weight(at + "feed_forward.w2"))
+    return F.linear(norm(x, "norm"), weight("output"))
+
+
+def convert(state, heads=4):
+    torch.save(state, "old.pth")
+    Path("old.model").write_bytes(make_tokenizer("brought").model_bytes)
+    export(
+        "--format", "hf", "--out", "stock", "--tokenizer", "old.model", "--n_heads", heads, model="old.pth"
+    )
+
+
+@pytest.mark.parametrize(("prefix", "kv_width"), [("", 32), ("_orig_mod.", 16), ("module._orig_mod.", 32)])
+def test_a_pth_keeps_its_logits_and_its_chat_format(prefix, kv_width):
+    state = baby_state(kv_width)
+    convert({prefix + name: weight for name, weight in state.items()})
+    ids = torch.randint(400, (128,))
+    model, ours = open_model("stock", "cpu")
+    for logits in (model(ids[None]), AutoModelForCausalLM.from_pretrained("stock")(ids[None]).logits):
+        torch.testing.assert_close(logits[0], baby_logits(state, ids), atol=1e-4, rtol=0)
+    turns = [Message("user", "你好"), Message("assistant", "hello")]
+    expected = [*ours.encode("你好"), 1, *ours.encode("hello"), 2]
+    theirs = AutoTokenizer.from_pretrained("stock").apply_chat_template(
+        [turn._asdict() for turn in turns], return_dict=True
+    )
+    assert encode_chat(ours, turns)[0] == theirs["input_ids"] == expected
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize(
+    ("change", "heads", "message"),
+    [
+        ({"norm.weight": MakesAFolder()}, 4, "other than tensors"),
+        ({"iter_num": 3}, 4, "not a bare state dict"),
+        ({"norm.weight": torch.full((32,), torch.nan)}, 4, "NaN"),
+        ({"layers.0.attention.wq.bias": torch.ones(32)}, 4, "does not implement"),
+        ({"layers.1.attention.wq.weight": torch.ones(3, 5)}, 4, "q_proj"),
+        ({"tok_embeddings.weight": torch.ones(3)}, 4, "not a baby-llama2-chinese"),
+        ({}, 5, "--n_heads 5"),
+        ({}, 0, "--n_heads 0"),
+    ],
+)
+def test_a_wrong_pth_is_refused_and_never_run(change, heads, message):
+    with pytest.raises(SystemExit, match=message):
+        convert(baby_state() | change, heads)
+    assert sorted(os.listdir()) == ["old.model", "old.pth"]
+
+
+def test_a_pth_needs_its_head_count():
+    with pytest.raises(SystemExit, match="--n_heads 8"):
+        export("--out", "stock", "--tokenizer", "old.model", model="old.pth")
