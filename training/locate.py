@@ -52,4 +52,6 @@ def find_model(name: str | None, kind: str = "*") -> Path:
     try:
         return Path(hub.snapshot_download(name, allow_patterns=_HUB_FILES))
     except Exception as error:  # the hub's errors have no common base
-        raise UserError(f"{name} is not a folder, and the hub did not give it ({type(error).__name__}).") from error
+        raise UserError(
+            f"{name} is not a folder, and the hub did not give it ({type(error).__name__})."
+        ) from error

@@ -57,7 +57,9 @@ def write_tensors(folder: Path, stem: str, tensors: NamedTensors) -> None:
         size += tensor.nbytes
     if files:
         flush(numbered())
-        write_json(folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
+        write_json(
+            folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files}
+        )
     else:
         flush(f"{stem}.safetensors")
 

@@ -1,0 +1,49 @@
+"""loss.png, drawn from metrics.jsonl."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_MARKS = {"skip": "tab:orange", "rollback": "tab:red"}
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    records = []
+    for line in (folder / "metrics.jsonl").read_bytes().splitlines():
+        with suppress(ValueError):  # a line torn by a kill
+            records.append(json.loads(line))
+    return records
+
+
+def draw_curves(folder: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import, and not needed before the first update
+
+    records = read_metrics(folder)
+    kept: list[dict[str, Any]] = []  # the history that led to the present weights
+    for record in records:
+        if "to_step" in record:
+            kept = [earlier for earlier in kept if earlier["step"] <= record["to_step"]]
+        kept.append(record)
+
+    figure = Figure(figsize=(8, 6))
+    figure.subplots_adjust(left=0.11, right=0.97, top=0.97, bottom=0.08, hspace=0.1)
+    loss, rate, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
+    for axis, key, style, label in (
+        (loss, "loss", "-", "training"),
+        (loss, "val_loss", "o-g", "validation"),
+        (rate, "lr", "-", None),
+        (norm, "grad_norm", "-", None),
+    ):
+        if points := [(record["step"], record[key]) for record in kept if record.get(key) is not None]:
+            axis.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2, markersize=4)
+    for event, colour in _MARKS.items():
+        if steps := [record["step"] for record in records if record.get("event") == event]:
+            loss.vlines(steps, 0, 1, colour, "dotted", event, transform=loss.get_xaxis_transform())
+    for axis, label in ((loss, "loss"), (rate, "learning rate"), (norm, "gradient norm")):
+        axis.set_ylabel(label)
+        axis.grid(alpha=0.3)
+    norm.set_xlabel("step")
+    loss.legend()
+    figure.savefig(folder / ".loss.png")
+    (folder / ".loss.png").replace(folder / "loss.png")

@@ -1,0 +1,64 @@
+"""Replay a batch that gave NaN or infinity, with a hook on every module, to find where it began."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corpus.rows import Rows
+from tokenizer.codec import Tokenizer
+from training.batches import Loader
+from training.distributed import from_all, local
+from training.learner import Learner
+from training.step import StepResult, clear_gradients, compute_gradients
+
+
+def _first_non_finite(learner: Learner, rows: Rows, position: int) -> tuple[str, str]:
+    """The module, and whether its output or its gradient was at fault."""
+    found: list[tuple[str, str]] = []
+
+    def check(name: str, what: str, tensor: Any) -> None:
+        if not found and isinstance(tensor, Tensor) and not local(tensor).isfinite().all():
+            found.append((name, what))
+
+    def watch(name: str, output: Any) -> None:
+        check(name, "output", output)
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda grad: check(name, "gradient", grad))
+
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for name, module in learner.model.named_modules():
+            label = name or "lm_head"  # the whole model's output is the loss, which takes in the output layer
+            hooks.enter_context(
+                module.register_forward_hook(lambda _, __, out, label=label: watch(label, out))
+            )
+        loader = Loader(rows, learner.blueprint.recipe.total_batch_size, learner.plan.device)
+        compute_gradients(learner, loader, StepResult(position, rate=0.0))
+    for name, weight in reversed(learner.trained.items()):
+        check(name.rpartition(".")[0], "gradient", weight.grad)
+    clear_gradients(learner)
+    # Ranks catch NaN from each other through the gradients, so an output is the likelier origin.
+    everyone = sorted(
+        (pair for pairs in from_all(found) for pair in pairs), key=lambda pair: pair[1] != "output"
+    )
+    return everyone[0] if everyone else ("none on replay", "gradient")
+
+
+def explain(learner: Learner, rows: Rows, tokenizer: Tokenizer, step: int, position: int) -> dict[str, Any]:
+    module, what = _first_non_finite(learner, rows, position)
+    indices = range(position, position + learner.blueprint.recipe.total_batch_size)
+    return {
+        "step": step,
+        "module": module,
+        "non_finite": what,
+        "dtype": str(learner.plan.dtype).removeprefix("torch."),
+        "rows": [
+            {
+                "index": index,
+                "place": rows.locate(index),
+                "text": tokenizer.decode(rows[index].inputs.tolist()),
+            }
+            for index in indices
+        ],
+    }

@@ -1,0 +1,118 @@
+"""Where a run stands, whether it is healthy, and where it goes back to if not.
+
+Everything here is a function of the losses seen, never of the clock, so that a resumed run decides alike.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from cli import UserError
+from corpus.rows import Rows
+from training.learner import Learner
+from training.step import StepResult, measure_loss
+
+_MARGIN = 1.0  # nats above the best smoothed loss that count as high
+_MARGIN_OVER_START = 0.3
+_PATIENCE = 10  # a high loss adds 1 to `trouble`, a skip adds 3, and a good update takes 1 away
+_MAX_ROLLBACKS = 5  # over one stretch of the run
+_RATE_CUT = 0.3
+
+
+@dataclass
+class Progress:
+    step: int = 0  # updates made or skipped
+    position: int = 0  # the global index of the next row
+    best_val_loss: float | None = None
+    best_step: int | None = None
+
+    smoothed: float | None = None
+    lowest: float | None = None  # of `smoothed`
+    trouble: int = 0
+    calm_position: int = 0  # of the last update before the trouble: it may have caused it
+    # Batches and the loss they had. Measured again, they tell a damaged model from harder data.
+    witnesses: dict[str, tuple[int, float]] = field(default_factory=dict)
+    candidate: int | None = None  # a checkpoint's step; it becomes the anchor once updates after it go well
+    anchor: int = 0  # the last state known to be healthy
+
+    rollbacks: int = 0  # since the run last got past `trouble_step`
+    trouble_step: int = 0
+    rate_factor: float = 1.0
+    passed_over: list[tuple[int, int]] = field(default_factory=list)  # ranges of rows
+    explained: bool = False
+
+
+def advance(progress: Progress, result: StepResult, rows: int) -> None:
+    """Count an update of `rows` rows, and judge its loss."""
+    progress.step += 1
+    progress.position += rows
+    _pass_over(progress)
+    if result.skipped:
+        progress.trouble += 3
+    elif progress.lowest is not None and result.loss > progress.lowest + _MARGIN:
+        progress.trouble += 1
+    elif result.targets:
+        progress.trouble = max(0, progress.trouble - 1)
+        progress.smoothed = (
+            result.loss if progress.smoothed is None else 0.9 * progress.smoothed + 0.1 * result.loss
+        )
+        progress.witnesses.setdefault("first", (result.position, result.loss))
+        if progress.lowest is None or progress.smoothed < progress.lowest:
+            progress.lowest, progress.witnesses["best"] = progress.smoothed, (result.position, result.loss)
+        if progress.trouble == 0:
+            progress.calm_position = result.position
+            settled = progress.smoothed < progress.lowest + _MARGIN / 2
+            if progress.candidate is not None and progress.step >= progress.candidate + 2 and settled:
+                progress.anchor, progress.candidate = progress.candidate, None
+                if progress.anchor > progress.trouble_step:
+                    progress.rollbacks = 0
+
+
+def _pass_over(progress: Progress) -> None:
+    for start, end in sorted(progress.passed_over):
+        if start <= progress.position < end:
+            progress.position = end
+
+
+def find_divergence(progress: Progress, result: StepResult, learner: Learner, rows: Rows) -> str | None:
+    """Why the run must go back, if it must. Costs nothing until there is trouble, or the run ends."""
+    recipe = learner.blueprint.recipe
+    if progress.trouble < _PATIENCE and progress.step < recipe.max_steps:
+        return None
+    if result.skipped and (progress.trouble >= _PATIENCE or not progress.witnesses):
+        return "the loss or its gradient keeps being NaN or infinite"
+    # A run that has already needed a lower rate must end better than it began.
+    margins = {"first": _MARGIN_OVER_START if progress.rate_factor == 1 else 0.0, "best": _MARGIN}
+    for name, (position, before) in progress.witnesses.items():
+        total, targets = measure_loss(learner, rows, range(position, position + recipe.total_batch_size))
+        if not (now := total / targets) <= before + margins[name]:
+            return f"the loss has blown up (from {before:.2f} to {now:.2f} on the same batch)"
+    if progress.trouble >= _PATIENCE and math.isfinite(result.loss):  # the data got harder; the model is well
+        progress.trouble, progress.smoothed, progress.lowest = 0, result.loss, result.loss
+    return None
+
+
+def check_tries(progress: Progress, cause: str, learner: Learner) -> None:
+    if progress.rollbacks < _MAX_ROLLBACKS:
+        return
+    rate = learner.blueprint.recipe.learning_rate * progress.rate_factor
+    raise UserError(
+        f"the run diverged at step {progress.step}, and {progress.rollbacks} rollbacks did not cure it: {cause}. "
+        f"Start a new run with the default --learning_rate or one well below {rate:.2g}; in float16, try "
+        "--dtype bfloat16 or float32. See docs/nan-and-resume.md."
+    )
+
+
+def after_rollback(healthy: Progress, failed: Progress) -> Progress:
+    """The `healthy` state, with what the `failed` one has taught."""
+    progress = replace(
+        healthy,
+        anchor=healthy.step,
+        candidate=None,
+        rollbacks=failed.rollbacks + 1,
+        trouble_step=max(failed.step, failed.trouble_step),
+        rate_factor=failed.rate_factor * (_RATE_CUT if failed.rollbacks else 1),
+        passed_over=[*failed.passed_over, (failed.calm_position, failed.position)],
+        explained=failed.explained,
+    )
+    _pass_over(progress)
+    return progress

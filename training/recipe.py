@@ -1,0 +1,91 @@
+"""What a user who sets nothing gets, and the learning-rate schedule. docs/performance.md has the evidence."""
+
+import math
+from dataclasses import dataclass
+
+from cli import UserError
+from model import PRESETS, ModelConfig
+from training.distributed import world_size
+from training.settings import TrainSettings
+
+MAX_GRAD_NORM = 1.0
+WEIGHT_DECAY = 0.1  # on matrices; none on norms
+ADAM_BETAS = (0.9, 0.95)
+MUON_MOMENTUM = 0.9
+_WARM_UP = 0.05  # shares of the run
+_DECAY = 0.7
+_LONGEST_DEFAULT_ROW = 2048
+_TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
+# Peak rates at width 128, and the power of the width by which they fall.
+_RATES = {
+    ("pretrain", "muon"): (8e-3, 0.75),
+    ("pretrain", "adamw"): (3e-3, 0.75),
+    ("sft", "muon"): (2e-3, 1.25),
+    ("sft", "adamw"): (2e-3, 1.25),
+    ("lora", "muon"): (2e-3, 0.75),
+    ("lora", "adamw"): (2e-3, 0.75),
+}
+_OPTIMIZERS = {"pretrain": "muon", "sft": "muon", "lora": "adamw"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that a user may leave out, decided."""
+
+    max_seq_len: int
+    total_batch_size: int
+    max_steps: int
+    optimizer: str
+    learning_rate: float
+
+    def rate_at(self, step: int) -> float:
+        """The rate of update `step`, counted from 0: up, level, then straight down towards zero."""
+        rising = (step + 1) / max(1.0, _WARM_UP * self.max_steps)
+        falling = (self.max_steps - step) / max(1.0, _DECAY * self.max_steps)
+        return self.learning_rate * min(rising, 1.0, falling)
+
+
+def choose_preset(tokens: int) -> tuple[str, str]:
+    """The largest preset up to base that the corpus can feed, and the reason."""
+    for name in ("base", "small"):
+        shape = PRESETS[name]
+        needed = _TOKENS_PER_WEIGHT * 12 * shape["num_hidden_layers"] * shape["hidden_size"] ** 2
+        if tokens >= needed:
+            return name, f"the corpus has {tokens:,} tokens, and it calls for {needed:,}"
+    return "tiny", f"the corpus has {tokens:,} tokens, and small calls for {needed:,}"
+
+
+def row_length(settings: TrainSettings, config: ModelConfig) -> int:
+    return settings.max_seq_len or min(config.max_position_embeddings, _LONGEST_DEFAULT_ROW)
+
+
+def choose_recipe(
+    settings: TrainSettings, stage: str, config: ModelConfig, rows: int, epochs: float
+) -> Recipe:
+    """Fill in what `settings` leave open, for `rows` rows of data. Stages: pretrain, sft, lora."""
+    length, epochs = row_length(settings, config), settings.epochs or epochs
+    total = settings.total_batch_size
+    if settings.gradient_accumulation_steps and settings.batch_size:
+        implied = (
+            settings.batch_size * settings.gradient_accumulation_steps * (settings.world_size or world_size())
+        )
+        if total not in (None, implied):
+            raise UserError(
+                f"--total_batch_size is {total}, but --batch_size x --gradient_accumulation_steps x ranks "
+                f"is {implied}. Leave one of them out."
+            )
+        total = implied
+    if total is None:
+        # The best batch grows as about the root of the tokens seen. A model stops gaining from more.
+        tokens = min(rows * length * epochs, 1000 * config.num_hidden_layers * config.hidden_size**2)
+        total = 2 ** max(2, round(math.log2(2 * tokens**0.5 / length)))
+    optimizer = settings.optimizer or _OPTIMIZERS[stage]
+    rate, power = _RATES[stage, optimizer]
+    return Recipe(
+        max_seq_len=length,
+        total_batch_size=total,
+        max_steps=settings.max_steps or math.ceil(rows * epochs / total),
+        optimizer=optimizer,
+        learning_rate=settings.learning_rate
+        or float(f"{rate * (128 / max(128, config.hidden_size)) ** power:.2g}"),
+    )
