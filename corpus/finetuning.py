@@ -1,6 +1,7 @@
 """Conversations as packed rows for fine-tuning, tokenized once into a cache."""
 
 import hashlib
+import inspect
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -19,6 +20,7 @@ from corpus.progress import progress
 from corpus.reader import Reader
 from corpus.records import Place
 from corpus.rows import IGNORE, Data, Row, Rows
+from corpus.shapes import to_messages
 from corpus.shards import read_array
 from corpus.shuffle import shuffled
 from tokenizer.chat_format import encode_chat
@@ -71,6 +73,8 @@ def load_finetuning(
     paths = find_files(files, plain_text=False)
     recipe = (FORMAT_VERSION, tokenizer.fingerprint, tokenizer.chat, length, encoding, skip_bad_records)
     digest = hashlib.sha256(ascii(recipe).encode())
+    for rules in (to_messages, fit, encode_chat):  # so that a fork's edit to their files takes effect
+        digest.update(Path(inspect.getfile(rules)).read_bytes())
     for path in paths:
         digest.update(f"{container(path)} {path.stat().st_size}".encode())
         with path.open("rb") as file:

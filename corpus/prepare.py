@@ -4,8 +4,9 @@ import hashlib
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
-from itertools import chain, compress
+from itertools import chain, compress, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,12 +19,14 @@ from corpus.progress import progress
 from corpus.reader import Reader, pieces
 from corpus.shards import ShardWriter, token_dtype
 from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
 
 _HELD_OUT = 2**64 // 100  # keys below this. The same in every folder, so slices of a corpus agree
 _SAMPLE_BYTES = 20_000_000  # of text, to train the tokenizer on
 _VOCAB_SIZES = [(200_000, 2048), (2_000_000, 4096), (20_000_000, 8192), (100_000_000, 16_384)]  # up to bytes
 _BATCH_CHARACTERS = 2_000_000
+_TALLIES = ("documents", "tokens", "characters")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ def prepare(files: Sequence[Path], folder: Path, recipe: Recipe, workers: int) -
             for shard in meta["shards"]:
                 (partial / shard).unlink()
             meta, _, _ = _write_shards(files, partial, recipe, tokenizer, workers, min(lowest + 1, highest))
-        tokenizer.save(partial)
+        if isinstance(tokenizer, PieceTokenizer) and not (recipe.tokenizer and recipe.tokenizer.is_dir()):
+            (partial / "tokenizer.model").write_bytes(tokenizer.model_bytes)
+        else:  # from a model's folder, which also holds its chat format and settings
+            tokenizer.save(partial)
         return meta | {"recipe": origin}
 
     built = build_once(folder, build)
@@ -127,58 +133,66 @@ def _batches(texts: Iterator[str]) -> Iterator[list[str]]:
         yield batch
 
 
+def _cleaned(
+    files: Sequence[Path], recipe: Recipe, sources: dict[str, dict[str, Any]]
+) -> Iterator[tuple[Path, list[str], np.ndarray]]:
+    """Batches of the documents that are kept, with their keys. What is dropped is counted in `sources`."""
+    exact, near = Index(), Index()
+    with progress("tokenizing", files) as bar:
+        for path in files:
+            reader = Reader(recipe.encoding, recipe.skip_bad_records, recipe.text_field, bar.update)
+            for texts in _batches(_documents(reader, path, recipe.min_chars)):
+                keys = np.array([content_key(text.strip().encode()) for text in texts], np.uint64)
+                kept = np.ones(len(texts), bool)
+                if recipe.dedup != "none":
+                    kept = ~exact.add(keys[:, None])
+                    reader.counts["duplicate"] += int((~kept).sum())
+                if recipe.dedup == "near":
+                    similar = near.add(band_keys(list(compress(texts, kept))))
+                    kept[kept.nonzero()] = ~similar
+                    reader.counts["near duplicate"] += int(similar.sum())
+                if kept.any():
+                    yield path, list(compress(texts, kept)), keys[kept]
+            sources[str(path)]["skipped"] = dict(+reader.counts)
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str], workers: int) -> tuple[np.ndarray, list[int]]:
+    """The documents' ids end to end, and the length of each."""
+    before, after = [tokenizer.start_id] if tokenizer.add_bos else [], [tokenizer.eos_id]
+    encoded = tokenizer.encode_batch(texts, workers)
+    lengths = [len(before) + len(ids) + 1 for ids in encoded]
+    parts = (part for ids in encoded for part in (before, ids, after))
+    return np.fromiter(chain.from_iterable(parts), token_dtype(tokenizer.vocab_size), sum(lengths)), lengths
+
+
 def _write_shards(
     files: Sequence[Path], folder: Path, recipe: Recipe, tokenizer: Tokenizer, workers: int, held_out: int
 ) -> tuple[dict[str, Any], int, int]:
     """Documents with a key below `held_out` go to validation. Returns the meta, and the range of the keys."""
-    dtype, end = token_dtype(tokenizer.vocab_size), [tokenizer.eos_id]
     train, validation = ShardWriter(folder, "train"), ShardWriter(folder, "val")
-    exact, near = Index(), Index()
-    sources: dict[str, dict[str, Any]] = {}
-    lowest, highest, skipped = 2**64, 0, Counter[str]()
-    with progress("tokenizing", files) as bar:
-        for path in files:
-            reader = Reader(recipe.encoding, recipe.skip_bad_records, recipe.text_field, bar.update)
-            source = sources[str(path)] = {"documents": 0, "tokens": 0, "characters": 0}
-            for texts in _batches(_documents(reader, path, recipe.min_chars)):
-                keys = np.array([content_key(text.strip().encode()) for text in texts], np.uint64)
-                if recipe.dedup != "none":
-                    texts, keys = _drop(texts, keys, exact.add(keys[:, None]), reader.counts, "duplicate")
-                if recipe.dedup == "near":
-                    texts, keys = _drop(
-                        texts, keys, near.add(band_keys(texts)), reader.counts, "near duplicate"
-                    )
-                if not texts:
-                    continue
-                encoded = tokenizer.encode_batch(texts, workers)
-                lengths = [len(ids) + 1 for ids in encoded]
-                ids = np.fromiter(chain.from_iterable(part for ids in encoded for part in (ids, end)), dtype)
-                held = np.repeat(keys < np.uint64(held_out), lengths)
-                train.write(ids[~held])
-                validation.write(ids[held])
-                lowest, highest = min(lowest, int(keys.min())), max(highest, int(keys.max()))
-                source["documents"] += len(texts)
-                source["tokens"] += len(ids)
-                source["characters"] += sum(map(len, texts))
-            source["skipped"] = dict(reader.counts)
-            skipped += reader.counts
+    sources: dict[str, dict[str, Any]] = {str(path): dict.fromkeys(_TALLIES, 0) for path in files}
+    lowest, highest = 2**64, 0
+    # The tokenizer lets go of the GIL, so with two batches under way it works while Python reads and writes.
+    with ThreadPoolExecutor(2) as pool:
+        batches = _cleaned(files, recipe, sources)
+        jobs: Iterator[Any] = (
+            (*batch, pool.submit(_encode, tokenizer, batch[1], workers)) for batch in batches
+        )
+        for (path, texts, keys, job), _ in pairwise(chain(jobs, [None])):
+            ids, lengths = job.result()
+            held = np.repeat(keys < np.uint64(held_out), lengths)
+            train.write(ids[~held])
+            validation.write(ids[held])
+            lowest, highest = min(lowest, int(keys.min())), max(highest, int(keys.max()))
+            for name, count in zip(_TALLIES, (len(texts), len(ids), sum(map(len, texts))), strict=True):
+                sources[str(path)][name] += count
     meta = {
-        "documents": sum(source["documents"] for source in sources.values()),
-        "tokens": train.tokens + validation.tokens,
-        "characters": sum(source["characters"] for source in sources.values()),
+        **{name: sum(source[name] for source in sources.values()) for name in _TALLIES},
         "tokenizer_fingerprint": tokenizer.fingerprint,
         "vocab_size": tokenizer.vocab_size,
-        "dtype": dtype.name,
+        "dtype": token_dtype(tokenizer.vocab_size).name,
         "shards": train.sizes | validation.sizes,
-        "skipped": dict(skipped),
+        "skipped": dict(sum((Counter(source["skipped"]) for source in sources.values()), Counter[str]())),
         "sources": sources,
     }
     return meta, lowest, highest
-
-
-def _drop(
-    texts: list[str], keys: np.ndarray, seen: np.ndarray, counts: Counter[str], reason: str
-) -> tuple[list[str], np.ndarray]:
-    if seen.any():
-        counts[reason] += int(seen.sum())
-    return list(compress(texts, ~seen)), keys[~seen]

@@ -120,7 +120,8 @@ def _bare_files(folder: Path) -> list[Path]:
 
 def _splits(folder: Path, bare_width: int) -> tuple[list[Span], list[Span]]:
     """A folder's training and validation spans, checked against the files' sizes."""
-    train, validation = [], []
+    train: list[Span] = []
+    validation: list[Span] = []
     if (folder / "meta.json").exists():
         meta = read_meta(folder, "shards", "dtype")
         for name, tokens in meta["shards"].items():

@@ -34,9 +34,11 @@ class Reader:
 
     def documents(self, path: Path) -> Iterator[tuple[Place, str]]:
         name = self.text_field.strip().lower() if self.text_field else None
+        if container(path) == "text":
+            name = None
         for place, record in self.records(path, [{name}] if name else shapes.TEXT_HEADERS):
             try:
-                text = shapes.to_text(record, None if container(path) == "text" else name)
+                text = shapes.to_text(record, name)
             except BadRecord as error:
                 self.reject(place, error)
                 continue

@@ -50,9 +50,10 @@ def to_text(record: _Fields, text_field: str | None) -> str:
         if text_field not in record:
             raise BadRecord(f"no field {text_field!r}", _found(record), TEXT_REMEDY)
         return _text(record[text_field])
-    readers = [read for names, read in _TEXT_SHAPES if names <= record.keys()]
+    present = set(record)
+    readers = [read for names, read in _TEXT_SHAPES if names <= present]
     if "text" not in record and any(
-        names <= record.keys() and (len(names) > 1 or not readers) for names, _ in _CHAT_SHAPES
+        names <= present and (len(names) > 1 or not readers) for names, _ in _CHAT_SHAPES
     ):
         return _join(*(message.content for message in to_messages(record)))
     texts = {read(record) for read in readers}
@@ -63,7 +64,8 @@ def to_text(record: _Fields, text_field: str | None) -> str:
 
 def to_messages(record: _Fields) -> list[Message]:
     """A record's turns as they stand, with any role. `corpus.conversations` makes them fit to train on."""
-    fitting = [(names, read) for names, read in _CHAT_SHAPES if names <= record.keys()]
+    present = set(record)
+    fitting = [(names, read) for names, read in _CHAT_SHAPES if names <= present]
     if not fitting:
         raise BadRecord("not a known kind of conversation", _found(record), CHAT_REMEDY)
     # Parquet gives every record every column, so a shape with only nulls gives way to a later one.

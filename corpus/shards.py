@@ -75,8 +75,8 @@ class TokenStream:
             ids = read_array(path, self._dtype, first, last)
             if ids.max() >= self._vocab_size:
                 raise UserError(
-                    f"{path}, token {first + int(ids.argmax()):,}: id {ids.max()} is beyond the vocabulary of "
-                    f"{self._vocab_size:,}. The file is damaged, or was made with another tokenizer."
+                    f"{path}, token {first + int(ids.argmax()):,}: id {ids.max()} is beyond the vocabulary "
+                    f"of {self._vocab_size:,}. The file is damaged, or was made with another tokenizer."
                 )
             parts.append(ids)
         return np.concatenate(parts).astype(np.int64)
