@@ -11,7 +11,7 @@ from typing import Any
 
 from cli import UserError, launch, notice
 from corpus import shapes
-from corpus.files import find_files
+from corpus.files import container, find_files
 from corpus.progress import progress
 from corpus.reader import Reader
 from corpus.records import BadRecord
@@ -113,7 +113,9 @@ def _kind(path: Path, settings: Settings) -> str:
                 questions.to_question(record)
                 return "choice"
     for _, record in islice(reader.records(path, questions.HEADERS + shapes.TEXT_HEADERS), _PEEK):
-        if any(names <= record.keys() for names in questions.HEADERS):
+        # A field named by an answer's letter: a question with the choice "text" passed for the header.
+        misread = container(path) == "table" and len(record) >= 5 and len(record.keys() & set("abcd")) == 1
+        if misread or any(names <= record.keys() for names in questions.HEADERS):
             return "choice"
         with suppress(BadRecord):
             if "text" not in record and shapes.to_messages(record):

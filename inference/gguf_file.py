@@ -93,4 +93,4 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
     writer.add_add_eos_token(False)
     if tokenizer.chat.stop_ids[0] != tokenizer.eos_id:
         writer.add_eot_token_id(tokenizer.chat.stop_ids[0])
-    writer.add_chat_template(jinja_template(tokenizer))
+    writer.add_chat_template(jinja_template(tokenizer, spaced_answers=tokenizer.dummy_prefix))

@@ -167,8 +167,8 @@ def test_the_oldest_turns_go_when_the_context_is_full(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("flag", "value"),
-    [("--temperature", -1), ("--temperature", "nan"), ("--top_k", -1), ("--top_p", 0), ("--max_new_tokens", 0),
-     ("--repetition_penalty", 0), ("--seed", 2**70), ("--device", "tpu"), ("--prompt", "\udcff")],
+    [("--temperature", -1), ("--temperature", "nan"), ("--top_k", -1), ("--top_p", 0), ("--seed", 2**70),
+     ("--max_new_tokens", 0), ("--repetition_penalty", 0), ("--device", "tpu"), ("--prompt", "\udcff")],
 )  # fmt: skip
 def test_a_bad_flag_is_named(flag, value):
     with pytest.raises(SystemExit, match=f"error: {flag}"):

@@ -181,6 +181,7 @@ def test_the_table_shows_the_figures_of_the_json(capsys):
         ("question,A,B,C,D,answer\nq,a,,c,d,A\n", "line 2: a question or a choice is missing"),
         ("question,choices,answer\nq,['a' 'b'],0\n", "line 2: a question or a choice is missing"),
         ("question,A,B,C,D,answer\n", "nothing to score"),
+        ("q,text,x,y,z,A,7\nq,w,x,y,z,A,8\n", "no header"),
         ("", "nothing to score"),
     ],
 )

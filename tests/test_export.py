@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -19,7 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from inference.opening import open_model
 from model import PRESETS, Llama, ModelConfig
 from tokenizer.chat_format import Message, encode_chat, encode_prompt
-from training.weights import save_model
+from training.lora import add_lora
+from training.weights import save_model, write_lora_base, write_tensors
 
 
 def export(*flags, model="model"):
@@ -79,12 +81,14 @@ def test_llama_cpp_gives_our_ids_and_our_conversation(tokenizer):  # noqa: F811
             assert post("tokenize", content=prompt, add_special=True)["tokens"] == encode_prompt(
                 tokenizer, turns
             )
-        turns = []
+        turns, history = [], []
         for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
             turns.append(Message("user", question))
-            reply = post("v1/chat/completions", messages=[turn._asdict() for turn in turns], temperature=0)
+            history.append({"role": "user", "content": question})
+            reply = post("v1/chat/completions", messages=history, temperature=0)
+            history.append(reply["choices"][0]["message"])  # as a client does: with any dummy space
             turns.append(Message("assistant", answer))
-            assert reply["choices"][0]["message"]["content"].strip() == answer
+            assert reply["choices"][0]["message"]["content"].removeprefix(" ") == answer
             assert reply["usage"]["total_tokens"] == len(encode_chat(tokenizer, turns)[0])
             assert reply["choices"][0]["finish_reason"] == "stop"
     typed = "\n".join([*QUESTIONS, "/exit\n"])
@@ -169,6 +173,22 @@ def test_transformers_opens_the_folder_in_the_chosen_dtype(kv_heads, tied, dtype
     expected = model.to(reference.dtype).float()(ids)
     reference = AutoModelForCausalLM.from_pretrained("new/stock", dtype=torch.float32)
     torch.testing.assert_close(reference(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_a_lora_checkpoint_is_exported_merged():
+    model, ours = save_random_model()
+    add_lora(model, 2, torch.float32)
+    adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for weight in adapters.values():
+        torch.nn.init.normal_(weight, 0, 0.1)
+    shutil.copytree("model", "lora", ignore=shutil.ignore_patterns("*.safetensors"))
+    write_tensors(Path("lora"), "adapter", adapters.items())
+    write_lora_base(Path("lora"), Path("model"))
+    export("--out", "stock", model="lora")
+    shutil.rmtree("model")
+    ids = torch.randint(ours.vocab_size, (1, 128))
+    logits = AutoModelForCausalLM.from_pretrained("stock")(ids).logits
+    torch.testing.assert_close(logits, model(ids), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("out", ["taken.gguf", "model", "link"])

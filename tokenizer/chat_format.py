@@ -77,8 +77,11 @@ def _encode(tokenizer: "Tokenizer", parts: list[tuple[str | int, bool]]) -> tupl
     return ids, trained
 
 
-def jinja_template(tokenizer: "Tokenizer") -> str:
-    """The format as the template that transformers and llama.cpp read."""
+def jinja_template(tokenizer: "Tokenizer", spaced_answers: bool = False) -> str:
+    """The format as the template that transformers and llama.cpp read.
+
+    `spaced_answers` is for a runtime that keeps the dummy space before an answer, and hands it back as text.
+    """
     chat = tokenizer.chat
     if chat.template:
         return chat.template
@@ -87,12 +90,15 @@ def jinja_template(tokenizer: "Tokenizer") -> str:
         text = "".join(part if isinstance(part, str) else tokenizer.controls[part] for part in parts)
         return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
 
-    content = "{{ message['content'] | trim }}" if chat.trim else "{{ message['content'] }}"
     template = (
         "{% if messages[0]['role'] != 'system' %}" + emit(chat.start) + "{% endif %}" if chat.start else ""
     )
     template += "{% for message in messages %}"
     for role, prefix in chat.prefix.items():
+        content = "message['content'] | trim" if chat.trim else "message['content']"
+        if spaced_answers and role == "assistant":
+            content = f"message['content'][1:] if message['content'].startswith(' ') else {content}"
+        content = "{{ " + content + " }}"
         turn = emit([*prefix, chat.lead * (role == "assistant")]) + content + emit(chat.suffix[role])
         template += "{% if message['role'] == '" + role + "' %}" + turn + "{% endif %}"
     return (

@@ -104,7 +104,10 @@ def load_tokenizer(path: Path) -> Tokenizer:
     else:
         raise UserError(f"{path}: holds no tokenizer.model or tokenizer.json. Name a data or model folder.")
     if chat:
-        tokenizer.chat = ChatFormat(**chat)
+        try:
+            tokenizer.chat = ChatFormat(**chat)
+        except TypeError as error:
+            raise UserError(f"{path / _CHAT_FILE}: damaged ({error}). Copy the file again.") from error
     elif config:
         stop_ids = _read_json(path / "generation_config.json").get("eos_token_id")
         tokenizer.chat = published_format(tokenizer, config.get("chat_template"), stop_ids, str(path))
