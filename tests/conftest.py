@@ -31,3 +31,17 @@ def real_data():
 @pytest.fixture(autouse=True)
 def _work_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A data folder, a pretrained toy model, and for each trainer the flags of a run of moments."""
+    from toys import make_toys
+
+    return make_toys(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def no_curves(monkeypatch):
+    """Drawing takes longer than a toy run."""
+    monkeypatch.setattr("training.log.draw_curves", lambda folder: None)

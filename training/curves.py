@@ -39,7 +39,7 @@ def draw_curves(folder: Path) -> None:
             axis.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2, markersize=4)
     for event, colour in _MARKS.items():
         if steps := [record["step"] for record in records if record.get("event") == event]:
-            loss.vlines(steps, 0, 1, colour, "dotted", event, transform=loss.get_xaxis_transform())
+            loss.vlines(steps, 0, 1, colour, "dotted", label=event, transform=loss.get_xaxis_transform())
     for axis, label in ((loss, "loss"), (rate, "learning rate"), (norm, "gradient norm")):
         axis.set_ylabel(label)
         axis.grid(alpha=0.3)

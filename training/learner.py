@@ -87,14 +87,27 @@ def build_learner(blueprint: Blueprint, plan: Plan) -> Learner:
     if plan.device.type == "cuda":
         torch.cuda.set_device(plan.device)
         torch.set_float32_matmul_precision("high")  # TF32
+    if world_size() > 1 and not plan.sharded:
+        learner.forward = _replicated(model, plan)
     if plan.compile and _compiler_works(plan.device):
         torch._dynamo.config.suppress_errors = True  # what will not compile runs eagerly, with a warning
         for block in model.model.layers:
             block.compile()
         learner.differentiate = torch.compile(loss_and_gradient, dynamic=True)
-    if world_size() > 1 and not plan.sharded:
-        learner.forward = nn.parallel.DistributedDataParallel(model, init_sync=False)
     return learner
+
+
+def _replicated(model: Llama, plan: Plan) -> nn.Module:
+    wrapper = nn.parallel.DistributedDataParallel(
+        model, init_sync=False
+    )  # every rank fills in the same values
+    # DDP regroups the gradients after its first pass, which changes the order of its sums. With that
+    # pass spent here, the first update after a resume rounds as it would have without the break.
+    with torch.autocast(plan.device.type, plan.dtype, enabled=plan.dtype != torch.float32):
+        logits = wrapper(torch.zeros(1, 1, dtype=torch.long, device=plan.device))
+    logits.sum().backward()
+    model.zero_grad()
+    return wrapper
 
 
 def _compiler_works(device: torch.device) -> bool:

@@ -22,7 +22,7 @@ class _Muon(torch.optim.Optimizer):
     """Not torch.optim.Muon: that always iterates in bf16, which is slow on most CPUs and on older cards."""
 
     def __init__(self, matrices: list[nn.Parameter], dtype: torch.dtype) -> None:
-        super().__init__(matrices, {"lr": 0.0})
+        super().__init__(matrices, {"lr": 0.0, "share": 1.0})
         self._dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         for matrix in matrices:
             self.state[matrix] = {"momentum": torch.zeros_like(matrix)}
@@ -52,8 +52,8 @@ def build_optimizers(
     optimizers: list[torch.optim.Optimizer] = [_Muon(for_muon, dtype)] if for_muon else []
     if decayed or undecayed:
         groups = [
-            {"params": decayed, "weight_decay": recipe.WEIGHT_DECAY},
-            {"params": undecayed, "weight_decay": 0},
+            {"params": decayed, "weight_decay": recipe.WEIGHT_DECAY, "share": recipe.EMBEDDING_RATE},
+            {"params": undecayed, "weight_decay": 0, "share": recipe.VECTOR_RATE},
         ]
         adamw = torch.optim.AdamW(groups, betas=recipe.ADAM_BETAS, fused=True)
         for weight in decayed + undecayed:

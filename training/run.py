@@ -28,7 +28,7 @@ from training.locate import RUNS
 from training.log import Log
 from training.record import write_record
 from training.settings import TrainSettings
-from training.step import StepResult
+from training.step import StepResult, flops_per_token
 from training.weights import NonFiniteError
 
 _SAVE_SECONDS = 600
@@ -169,7 +169,7 @@ class Run:
         return progress
 
     def save(self, learner: Learner, progress: Progress, may_roll_back_to: bool = False) -> None:
-        if may_roll_back_to and progress.trouble == 0 and progress.candidate is None:
+        if may_roll_back_to and progress.candidate is None:
             progress.candidate = progress.step
         try:
             save_checkpoint(self.folder, learner, self._tokenizer, progress)
@@ -201,16 +201,6 @@ class Run:
         self._signal = number
 
 
-def flops_per_token(learner: Learner, targets: int) -> float:
-    """Of the model's own arithmetic: recomputation and the optimizer do not count, nor masked attention."""
-    config, recipe = learner.blueprint.config, learner.blueprint.recipe
-    scored = targets / (recipe.total_batch_size * recipe.max_seq_len)
-    uses = [(weight, 1.0) for weight in learner.model.model.layers.parameters()]
-    uses.append((learner.model.lm_head.weight, scored))
-    products = sum((6 if weight.requires_grad else 4) * weight.numel() * share for weight, share in uses)
-    return products + 6 * config.num_hidden_layers * config.hidden_size * recipe.max_seq_len
-
-
 def already_finished(settings: TrainSettings) -> bool:
     folder = settings.out_dir
     if not (folder and (folder / "settings.json").exists() and (folder / "final").exists()):
@@ -235,13 +225,13 @@ def open_run(
 
         def claim() -> None:
             stack.callback(_acquire(folder).release)
-            write_json(folder / "settings.json", record)
 
         on_main(claim)
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.signal(number, run._on_signal))
         stack.callback(run.log.close)
         try:
+            on_main(lambda: write_json(folder / "settings.json", record))
             launch, decided = record["launches"][-1], record["settings"]
             for line in (f"{launch['time']} {launch['command']}", *data.summary, *lines):
                 run.log.say(line)

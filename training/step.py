@@ -79,7 +79,7 @@ def apply_update(learner: Learner, rate: float, gradient_factor: float) -> None:
         torch._foreach_mul_(_gradients(learner), gradient_factor)
     for optimizer in learner.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group["share"]
         optimizer.step()
 
 
@@ -182,3 +182,13 @@ def validate(learner: Learner, sources: dict[str, Rows]) -> dict[str, float]:
     if len(sums) > 1:
         losses |= {f"val_loss/{name}": loss / count for name, (loss, count) in sums.items()}
     return losses
+
+
+def flops_per_token(learner: Learner, targets: int) -> float:
+    """Of the model's own arithmetic: recomputation and the optimizer do not count, nor masked attention."""
+    config, recipe = learner.blueprint.config, learner.blueprint.recipe
+    scored = targets / (recipe.total_batch_size * recipe.max_seq_len)
+    uses = [(weight, 1.0) for weight in learner.model.model.layers.parameters()]
+    uses.append((learner.model.lm_head.weight, scored))
+    products = sum((6 if weight.requires_grad else 4) * weight.numel() * share for weight, share in uses)
+    return products + 6 * config.num_hidden_layers * config.hidden_size * recipe.max_seq_len

@@ -1,0 +1,80 @@
+"""The plan's logic. benchmarks/memory.py compares its figures with real peaks."""
+
+import os
+import re
+
+import pytest
+import torch
+from faults import inject
+from scripts import call
+from toys import CPU, assert_same_up_to_rounding, events, toy_config
+
+from model import SwiGLU
+from training.learner import Blueprint, Plan
+from training.memory import trace_memory
+from training.recipe import Recipe
+
+pytestmark = pytest.mark.usefixtures("no_curves")
+CARD = ["--dry_run", "--memory_gb", 24, "--dtype", "bfloat16", "--max_seq_len", 512]
+SMALL = ["--dry_run", "--preset", "tiny", "--vocab_size", 1000, "--total_batch_size", 64]
+
+
+def planned(capsys):
+    out = capsys.readouterr().out
+    size, recompute = re.findall(r"--batch_size (\d+) --recompute (\w+)", out)[-1]
+    return float(re.findall(r"^peak memory: ([\d.]+) GiB", out, re.M)[-1]), int(size), recompute
+
+
+@pytest.mark.parametrize("script, recompute, most", [("sft", "off", 15), ("pretrain", "on", 5)])
+def test_base_at_batch_32_fits_and_a_dry_run_writes_nothing(script, recompute, most, capsys):
+    shape = ["--preset", "base", "--vocab_size", 64793, "--batch_size", 32, "--total_batch_size", 32]
+    call(script, *CARD, *shape, "--recompute", recompute)
+    peak, *choice = planned(capsys)
+    assert most / 2 < peak <= most and choice == [32, recompute] and not os.listdir()
+
+
+def test_what_cannot_fit_names_lora_and_cards(monkeypatch):
+    monkeypatch.setitem(__import__("model").PRESETS["7b"], "num_hidden_layers", 8)  # quicker to trace
+    with pytest.raises(SystemExit, match=r"does not fit.*--lora_rank 16.*2 such cards.*--fsdp"):
+        call("sft", *CARD, "--preset", "7b")
+
+
+def test_a_given_batch_size_is_judged_as_given():
+    with pytest.raises(SystemExit, match=r"What would: --batch_size \d+ --recompute off"):
+        call("pretrain", *SMALL, "--memory_gb", 0.2, "--batch_size", 64, "--recompute", "off")
+
+
+def test_the_micro_batch_shrinks_with_memory_and_recomputation_comes_last(capsys):
+    choices = []
+    for capacity in (24, 0.2, 0.022):
+        call("pretrain", *SMALL, "--memory_gb", capacity)
+        peak, *choice = planned(capsys)
+        assert peak <= capacity * 20 / 24 + 0.001
+        choices.append(choice)
+    assert (
+        choices[0] == [64, "off"]
+        and 1 < choices[1][0] < 64
+        and [choices[1][1], choices[2][1]] == ["off", "on"]
+    )
+
+
+def test_the_plan_follows_a_forks_change_to_the_model(monkeypatch):
+    blueprint, plan = Blueprint(toy_config(), Recipe(32, 4, 1, "muon", 1.0)), Plan(CPU, torch.float32, 4)
+    before, forward = trace_memory(blueprint, plan, 1).peak, SwiGLU.forward
+    monkeypatch.setattr(SwiGLU, "forward", lambda self, x: forward(self, x) + torch.ones(2**22).sum())
+    assert 2**24 < trace_memory(blueprint, plan, 1).peak < 2**24 + before
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "sft"])
+@pytest.mark.parametrize("fault", ["oom_forward", "oom_backward"])
+def test_running_out_of_memory_leaves_the_result_unchanged(toy, kind, fault):
+    with inject(**{fault: [3, 3, 7]}):
+        tight = toy.train(kind, "tight")
+    messages = [event["message"] for event in events(tight, "out_of_memory")]
+    assert "--batch_size 2" in messages[0] and "--batch_size 1 --recompute on" in messages[2]
+    assert_same_up_to_rounding(tight, toy.train(kind, "roomy"))
+
+
+def test_running_out_of_memory_with_nothing_left_to_try_is_a_clear_error(toy):
+    with inject(oom_forward=[1] * 9), pytest.raises(SystemExit, match="out of memory at --batch_size 1"):
+        toy.train("pretrain", "run")

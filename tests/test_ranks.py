@@ -1,0 +1,141 @@
+"""Real processes on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import faults
+import pytest
+from faults import inject
+from toys import assert_identical, assert_same_up_to_rounding, checkpoints, events, metrics, series
+
+pytestmark = pytest.mark.usefixtures("no_curves")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "MASTER_ADDR": "127.0.0.1"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def ranks(command, count=2, **fault):
+    """Started without torchrun, which would hide a hang by ending the survivor. Returns status and errors."""
+    shared = os.environ | LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": str(count)}
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    processes = [
+        subprocess.Popen(faults.command(fault, *command), env=shared | {"RANK": str(rank)}, **options)
+        for rank in range(count)
+    ]
+    try:
+        errors = [process.communicate(timeout=200)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert "Traceback" not in "".join(errors), errors
+    return [process.returncode for process in processes], errors
+
+
+def test_torchrun_with_ddp_gives_one_processes_result_and_one_log(toy):
+    flags = [
+        "--total_batch_size",
+        7,
+        "--batch_size",
+        3,
+    ]  # 3 + 1 rows on one rank; 3 and a filler on the other
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2"]
+    launcher += ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    command = launcher + faults.command({}, *toy.command("sft", "two", *flags))[1:]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert_same_up_to_rounding(one := toy.train("sft", "one", *flags), "two")
+    assert len(metrics("two")) == len(metrics(one)) and done.stdout.count("step 1/12") == 1
+
+
+@pytest.mark.parametrize(
+    "kind, flags",
+    [
+        ("pretrain", ["--optimizer", "adamw", "--total_batch_size", 1]),  # a rank with no target
+        ("sft", ["--total_batch_size", 5, "--batch_size", 2, "--recompute", "on", "--eval_interval", 5]),
+        ("lora", []),
+    ],
+)
+def test_fsdp_gives_one_processes_result(toy, kind, flags):
+    assert ranks(toy.command(kind, "two", "--fsdp", *flags))[0] == [0, 0]
+    assert_same_up_to_rounding(toy.train(kind, "one", *flags), "two")
+
+
+def test_a_run_moves_from_two_ranks_to_one_and_back(toy):
+    assert ranks(toy.command("pretrain", "moved", "--fsdp"), sigterm=[2], only_rank=1)[0] == [143, 143]
+    with inject(sigterm=[5]), pytest.raises(SystemExit):
+        toy.train("pretrain", "moved")
+    assert ranks(toy.command("pretrain", "moved", "--fsdp"), sigterm=[8])[0] == [143, 143]
+    assert ranks(toy.command("pretrain", "moved", "--batch_size", 1))[0] == [0, 0]
+    assert [event["step"] for event in events("moved", "resume")] == [3, 6, 9]
+    assert_same_up_to_rounding(toy.train("pretrain", "one"), "moved")
+
+
+def test_three_ranks_resume_bit_for_bit(toy):
+    """Sums over two ranks come out the same in any order, so it takes three to tell."""
+    assert ranks(toy.command("pretrain", "whole", "--save_interval", 2, steps=4), count=3)[0] == [0] * 3
+    shutil.copytree("whole", "cut", ignore=shutil.ignore_patterns("final", "step_000004"))
+    assert ranks(toy.command("pretrain", "cut", steps=4), count=3)[0] == [0] * 3
+    assert events("cut", "resume")[0]["step"] == 2
+    assert_identical("whole", "cut")
+
+
+@pytest.mark.parametrize("flags", [["--batch_size", 1], ["--fsdp"]])
+def test_ranks_skip_and_roll_back_together(toy, flags):
+    where = {"nan_output": [2, 9, 10, 11, 12]}
+    flags = [*flags, "--save_interval", 5]
+    assert ranks(toy.command("pretrain", "two", *flags, steps=15), **where, only_rank=1)[0] == [0, 0]
+    with inject(**where):
+        one = toy.train("pretrain", "one", *flags, steps=15)
+    assert [event["to_step"] for event in events("two", "rollback")] == [5]
+    assert '"model.layers.1.self_attn"' in Path("two/nonfinite.json").read_text("utf-8")
+    assert_same_up_to_rounding(one, "two")
+
+
+def test_when_one_rank_dies_the_other_ends(toy):
+    statuses, errors = ranks(toy.command("pretrain", "run", "--save_interval", 2), kill=[5], only_rank=1)
+    assert statuses == [1, -9] and "lost the others" in errors[0]
+    assert checkpoints("run") == [2, 4] and max(series("run", "loss")) == 5
+
+
+def test_out_of_memory_on_one_rank_stops_all_and_names_the_setting(toy):
+    statuses, errors = ranks(toy.command("pretrain", "run"), oom_backward=[3], only_rank=1)
+    assert statuses == [1, 1] and "--resume --batch_size 1" in errors[1]
+
+
+SYNC_CHECK = """
+import sys, torch, torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from toys import *
+from training.batches import Loader
+from training.distributed import from_all, process_group
+from training.step import train_step
+with process_group("cpu"):
+    learner, syncs = toy_learner(length=208, batch_size=1, optimizer="muon"), []
+    learner.forward.register_comm_hook(None, lambda _, bucket: syncs.append(1) or allreduce_hook(None, bucket))
+    loader = Loader(AnswerRows([2, 0, 200, 0, 7, 0, 150, 0], 208), 8, CPU)
+    for update in range(1, 4):
+        assert not train_step(learner, loader, 0, 0.01).skipped and len(syncs) == update
+        torch.testing.assert_close(*from_all(learner.model.state_dict()), rtol=0, atol=0)
+    print("identical")
+"""
+
+
+def test_ddp_syncs_once_per_update_and_ranks_hold_identical_weights():
+    here = Path(__file__).parent
+    shared = os.environ | LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    shared["PYTHONPATH"] = os.pathsep.join(map(str, (here, here.parent)))
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", SYNC_CHECK], env=shared | {"RANK": rank}, stdout=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    assert [process.communicate(timeout=200)[0].strip() for process in processes] == [b"identical"] * 2

@@ -1,0 +1,114 @@
+"""Models and data small enough to train in moments, and ways to read what a run left."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from scripts import ROOT, call
+
+from corpus.rows import IGNORE, Row
+from model import Llama, ModelConfig
+from training.learner import Blueprint, Plan, build_learner, reset
+from training.recipe import Recipe
+
+CPU = torch.device("cpu")
+SHAPE = ["--dim", 32, "--n_layers", 2, "--n_heads", 4, "--n_kv_heads", 2, "--max_seq_len", 32]
+COMMON = ["--total_batch_size", 4, "--log_interval", 1, "--device", "cpu"]
+
+
+def make_toys(folder):
+    data, base, sample = folder / "data", folder / "base", ROOT / "data" / "sample"
+    call("data_process", sample / "text.jsonl", "--out_dir", data, "--vocab_size", 1024, "--workers", 1)
+    flags = {"pretrain": ["--data_dir", data, *SHAPE, *COMMON]}
+    call("pretrain", *flags["pretrain"], "--max_steps", 20, "--out_dir", base)
+    flags["sft"] = ["--init_from", base, "--data", sample / "chats.jsonl", "--max_seq_len", 96, *COMMON]
+    flags["lora"] = [*flags["sft"], "--lora_rank", 4]
+
+    def command(kind, out, *more, steps=12):
+        script = "sft" if kind == "lora" else kind
+        return [script, *flags[kind], "--max_steps", steps, "--out_dir", out, *more]
+
+    def train(kind, out, *more, **options):
+        call(*command(kind, out, *more, **options))
+        return Path(out)
+
+    return SimpleNamespace(data=data, base=base, flags=flags, command=command, train=train)
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not strict JSON")
+
+
+def metrics(run):
+    lines = (Path(run) / "metrics.jsonl").read_text("utf-8").splitlines()
+    return [json.loads(line, parse_constant=_refuse) for line in lines]
+
+
+def series(run, key):
+    return {record["step"]: record[key] for record in metrics(run) if key in record}
+
+
+def events(run, kind):
+    return [record for record in metrics(run) if record.get("event") == kind]
+
+
+def checkpoints(run):
+    return sorted(int(path.name[5:]) for path in Path(run).glob("checkpoints/step_*"))
+
+
+def final_weights(run):
+    return load_file(Path(run) / "final" / "model.safetensors")
+
+
+def assert_identical(run, other):
+    torch.testing.assert_close(final_weights(run), final_weights(other), rtol=0, atol=0)
+
+
+def assert_same_up_to_rounding(run, other):
+    torch.testing.assert_close(final_weights(run), final_weights(other), rtol=0, atol=1e-4)
+    for key in ("loss", "grad_norm", "val_loss"):
+        torch.testing.assert_close(series(run, key), series(other, key), rtol=1e-4, atol=1e-4)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def toy_config(**changes):
+    shape = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    return ModelConfig(**shape | {"num_attention_heads": 4, "num_key_value_heads": 2} | changes)
+
+
+def random_model(seed=0, **changes):
+    """With weights large enough for positions and masks to matter."""
+    torch.manual_seed(seed)
+    model = Llama(toy_config(**changes))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.15)
+    return model
+
+
+def toy_learner(rows=8, length=32, optimizer="adamw", batch_size=8, dtype=torch.float32, device=CPU, **plan):
+    blueprint = Blueprint(toy_config(), Recipe(length, rows, 10, optimizer, 1e-2))
+    learner = build_learner(blueprint, Plan(device, dtype, batch_size, **plan))
+    reset(learner)
+    return learner
+
+
+class AnswerRows:
+    """Rows whose last `answers[index]` positions have targets."""
+
+    def __init__(self, answers, length=32):
+        self.answers, self.length = answers, length
+
+    def __len__(self):
+        return len(self.answers)
+
+    def __getitem__(self, index):
+        ids = np.random.default_rng(index % len(self)).integers(0, 101, self.length + 1)
+        positions = np.arange(self.length)
+        trained = positions >= self.length - self.answers[index % len(self)]
+        return Row(ids[:-1], np.where(trained, ids[1:], IGNORE), positions)
