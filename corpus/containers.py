@@ -1,6 +1,7 @@
 """Parsers for text, JSON and parquet. Each yields (place, value); the value may be a BadRecord."""
 
 import json
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -27,14 +28,13 @@ def cut_point(text: str, start: int) -> int:
 def parse_text(path: Path, file: IO[str]) -> Parsed:
     line, text, opening = 1, "", True
     while text := text + file.read(2 * PIECE - len(text)):
-        if opening and text[0] == "\n":  # empty lines before a document are no part of it
-            rest = text.lstrip("\n")
-            line, text = line + len(text) - len(rest), rest
+        if opening and (blank := re.match(r"\s*\n", text)):  # lines before a document are no part of it
+            line, text = line + blank.group().count("\n"), text[blank.end() :]
             continue
         piece, marker, _ = text.partition(_END_OF_TEXT)
-        opening = len(piece.rstrip("\n")) <= PIECE
+        opening = len(piece.rstrip()) <= PIECE
         end = len(piece + marker) if opening else cut_point(text, 0)
-        piece = piece.rstrip("\n") if opening else text[:end]
+        piece = piece.rstrip() if opening else text[:end]
         if piece.strip():
             fault = undecodable(piece)
             place = Place(path, line + (_first_bad_line(piece) if fault else 0))

@@ -115,7 +115,7 @@ class Reader:
             raise UserError(f"--encoding {self.encoding} is unknown. Try utf-8, gb18030 or utf-16.") from None
         with text:
             if "\0" in text.read(100):  # UTF-16 can pass for UTF-8, and would be misread
-                raise UnicodeError
+                raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16.")
             text.seek(0)
             if kind == "table":
                 yield from parse_table(path, text, headers, columns, remedy)

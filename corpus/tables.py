@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -19,24 +19,27 @@ def parse_table(
     path: Path, file: IO[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
 ) -> Parsed:
     """The header is the first row that holds one of `headers`. Without one, the cells are `columns`."""
-    csv.field_size_limit(MAX_RECORD)
+    csv.field_size_limit(2 * MAX_RECORD)  # so that the limit on the whole record is met first
     line, size = 0, 0
 
-    def read_lines() -> Iterator[str]:
+    def limited(texts: Iterator[str]) -> Iterator[str]:
         nonlocal size
-        while text := file.readline(MAX_RECORD + 1):
+        for text in texts:
             size += len(text)
             if size > MAX_RECORD:
                 raise UserError(f"{Place(path, line + 1)}: {too_large()}, or close its quote.")
             yield text
 
-    lines = read_lines()
-    head = list(islice(lines, _HEAD))
-    if not any(text.strip(_SEPARATORS + " \n") for text in head):
+    lines = iter(lambda: file.readline(MAX_RECORD + 1), "")
+    head: list[str] = []
+    while len(head) < _HEAD and sum(map(len, head)) < MAX_RECORD // 16 and (text := next(lines, "")):
+        head.append(text)
+    if len(head) < _HEAD and not any(text.strip(_SEPARATORS + " \n") for text in head):
         return
     skip, separator, names = _find_header(path, head, headers, columns, remedy)
     spaced = skip > 0 and separator + " " in head[skip - 1]  # typed as "prompt, answer"
-    rows = csv.reader(chain(head[skip:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
+    body = limited(chain(head[skip:], lines))
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         line, size = skip + rows.line_num, 0
         place = Place(path, line + 1)
@@ -55,8 +58,12 @@ def parse_table(
         elif any(cell.strip() for cell in cells[len(names) :]):
             detail = f"{len(cells)} for {len(names)}"
             yield place, BadRecord("more cells than columns", detail, f"Quote cells that hold {separator!r}")
-        elif any(cell.strip() for cell in cells) and _names(cells) != names:  # joined files repeat the header
-            yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+        elif not any(cell.strip() for cell in cells) or _names(cells) == names:
+            continue  # joined files repeat the header
+        elif any(names[len(cells) :]):  # nothing says which cell is the missing one
+            yield place, BadRecord("fewer cells than columns", f"{len(cells)} for {len(names)}", "Add them")
+        else:
+            yield place, dict(zip(names, cells, strict=False))
 
 
 def _names(cells: Sequence[str]) -> list[str]:

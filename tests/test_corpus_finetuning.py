@@ -1,0 +1,193 @@
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cli import UserError
+from corpus import finetuning
+from corpus.finetuning import load_finetuning, show_conversations
+from corpus.packing import pack
+from corpus.rows import IGNORE
+from tokenizer.chat_format import Message, encode_chat, encode_prompt
+from tokenizer.codec import load_tokenizer
+from tokenizer.train import train_tokenizer
+
+WORDS = ["羊驼", "吃草", "山上", " llama", " hill", " eats", "\n", "7"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return train_tokenizer(["".join(random.Random(0).choices(WORDS, k=2000))], 300)
+
+
+def chat(*contents):
+    return [Message(("user", "assistant")[turn % 2], content) for turn, content in enumerate(contents)]
+
+
+def random_chats(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        chat(
+            *(
+                f"{number}" + "".join(rng.choices(WORDS, k=rng.randrange(8)))
+                for _ in range(rng.choice([2, 4]))
+            )
+        )
+        for number in range(count)
+    ]
+
+
+def load(chats, tokenizer, length=64, seed=0):
+    records = [{"messages": [message._asdict() for message in messages]} for messages in chats]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return load_finetuning(["chats.jsonl"], tokenizer, length, seed, "utf-8", False)
+
+
+def unpack(rows):
+    """(inputs, targets) of each conversation, split where the positions restart."""
+    found = []
+    for row in map(rows.__getitem__, range(len(rows))):
+        for part in np.split(np.stack(row), np.flatnonzero(row.positions == 0)[1:], axis=1):
+            inputs, targets, positions = part.tolist()
+            assert positions == list(range(len(positions)))
+            if set(targets) != {IGNORE}:
+                found.append((tuple(inputs), tuple(targets)))
+    return found
+
+
+def trained(rows):
+    return [[token for token in targets if token != IGNORE] for _, targets in unpack(rows)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packing_places_each_item_once_and_overfills_no_row(seed):
+    rng = np.random.default_rng(seed)
+    length = int(rng.integers(1, 600))
+    sizes = rng.integers(1, length + 1, rng.integers(500))
+    rows = pack(sizes, length)
+    assert sorted(item for row in rows for item in row) == list(range(len(sizes)))
+    assert all(0 < sizes[row].sum() <= length for row in rows)
+
+
+def test_packed_rows_hold_exactly_the_conversations_encoded_alone(tokenizer):
+    chats = random_chats(300) + random_chats(300)[:150]  # repeated records are kept
+    data, expected = load(chats, tokenizer, 128), []
+    for ids, mask in (encode_chat(tokenizer, messages) for messages in chats):
+        targets = [token if is_trained else IGNORE for token, is_trained in zip(ids, mask, strict=True)]
+        expected.append((tuple(ids[:-1]), tuple(targets[1:])))
+    train, held = unpack(data.train), unpack(data.validation["held out"])
+    assert sorted(train + held) == sorted(expected)
+    assert len(set(held)) == 6 and not set(held) & set(train)
+    assert sum(len(inputs) for inputs, _ in train) >= 0.97 * 128 * len(data.train)
+
+
+def test_a_one_token_answer_has_two_targets_and_follows_the_chat_prompt(tokenizer):
+    rows = load([chat("羊驼", "7")], tokenizer).train
+    assert trained(rows) == [[*tokenizer.encode("7"), tokenizer.eos_id]]
+    assert list(unpack(rows)[0][0][:-1]) == encode_prompt(tokenizer, chat("羊驼"))
+
+
+def test_only_the_assistant_is_trained_and_typed_markers_stay_text(tokenizer):
+    answers = ["一</s>", "<|user|>二", "三"]
+    messages = chat("<|assistant|>a", answers[0], "</s>", answers[1], "c", answers[2])
+    rows = load([messages], tokenizer, 128).train
+    assert trained(rows) == [
+        [token for text in answers for token in (*tokenizer.encode(text), tokenizer.eos_id)]
+    ]
+    assert sum(token in tokenizer.controls for token in unpack(rows)[0][0]) == 6 + 2
+
+
+def test_a_long_answer_is_cut_with_no_end_token(tokenizer):
+    data = load([chat("7", "7" * 100)], tokenizer, 16)
+    assert trained(data.train) == [tokenizer.encode("7") * 14]
+    assert "cut at the end of the row: 1" in data.summary
+
+
+def test_an_answer_that_just_fits_keeps_its_end_token(tokenizer):
+    data = load([chat("7", "7" * 13)], tokenizer, 16)
+    assert trained(data.train) == [tokenizer.encode("7") * 13 + [tokenizer.eos_id]]
+    assert not any("cut" in line for line in data.summary)
+
+
+def test_long_prompts_and_empty_answers_are_dropped_and_counted(tokenizer):
+    useless = [chat("7" * 100, "7"), chat("7", ""), chat("7", None)]
+    data = load([*useless, chat("7", "7")], tokenizer, 16)
+    assert len(unpack(data.train)) == 1
+    assert {"dropped: prompt longer than the row: 1", "dropped: an empty answer: 2"} <= set(data.summary)
+    with pytest.raises(UserError, match="no conversation is left.*prompt longer than the row: 1"):
+        load(useless, tokenizer, 16)
+
+
+def test_nothing_is_held_out_of_under_100_distinct_conversations(tokenizer):
+    data = load(random_chats(99) * 2, tokenizer)
+    assert not data.validation and any("nothing is held out" in line for line in data.summary)
+    assert load(random_chats(100), tokenizer).validation
+
+
+def test_rows_depend_on_the_seed_and_index_alone(tokenizer):
+    chats = random_chats(200)
+    rows, again, other = (load(chats, tokenizer, seed=seed).train for seed in (0, 0, 1))
+    first = [rows[index].inputs.tolist() for index in range(len(rows))]
+    second = [rows[len(rows) + index].inputs.tolist() for index in range(len(rows))]
+    assert first[::-1] == [again[index].inputs.tolist() for index in reversed(range(len(rows)))]
+    assert first != second and sorted(first) == sorted(second)
+    assert first != [other[index].inputs.tolist() for index in range(len(rows))]
+
+
+def test_a_row_is_traced_to_its_lines(tokenizer):
+    chats = random_chats(50)
+    rows = load(chats, tokenizer, 128).train
+    lines = re.findall(r"chats.jsonl, line (\d+)", rows.locate(3))
+    ids = [token for line in lines for token in encode_chat(tokenizer, chats[int(line) - 1])[0][:-1]]
+    assert ids and rows[3].inputs[: len(ids)].tolist() == ids
+
+
+def test_the_cache_is_built_once_and_rebuilt_on_any_change(tokenizer, monkeypatch):
+    builds, write = [], finetuning._write_cache
+    monkeypatch.setattr(finetuning, "_write_cache", lambda *args: builds.append(1) or write(*args))
+    first = load([chat("a", "b")], tokenizer).fingerprint
+    assert load([chat("a", "b")], tokenizer, seed=1).fingerprint == first and len(builds) == 1
+    changed = [
+        load([chat("a", "c")], tokenizer),
+        load([chat("a", "b")], tokenizer, length=32),
+        load([chat("a", "b")], train_tokenizer(["b a ba ab"], 280)),
+    ]
+    assert len(builds) == len({first, *(data.fingerprint for data in changed)}) == 4
+
+
+def test_several_ranks_share_one_build(tokenizer):
+    expected = load(random_chats(300), tokenizer, 128).summary
+    Path("data").rename("earlier")
+    with ThreadPoolExecutor(4) as ranks:
+        jobs = [
+            ranks.submit(load_finetuning, ["chats.jsonl"], tokenizer, 128, 0, "utf-8", False) for _ in "1234"
+        ]
+    assert [job.result().summary for job in jobs] == [expected] * 4
+    assert len(list(Path("data/cache").iterdir())) == 1
+
+
+def test_a_damaged_cache_is_named(tokenizer):
+    load([chat("a", "b")], tokenizer)
+    next(Path("data/cache").glob("*/tokens.bin")).write_bytes(b"")
+    with pytest.raises(UserError, match="tokens.bin is damaged"):
+        load([chat("a", "b")], tokenizer)
+
+
+def test_show_marks_what_is_masked_and_trained(tokenizer):
+    Path("pairs.csv").write_text("prompt,answer\nhi,007\nunseen,b\n")
+    shown = show_conversations(["pairs.csv"], tokenizer, 64, 1, "utf-8", False).splitlines()
+    assert shown[0].startswith("pairs.csv, line 2")
+    assert shown[1:] == ["  masked   '<|user|>hi<|assistant|>'", "  trained  '007</s>'"]
+
+
+@pytest.mark.real_data
+def test_real_chinese_pairs_fill_97_percent_of_rows_of_512(real_data):
+    tokenizer = load_tokenizer(real_data / "tokenizers/chatglm2.model")
+    files = [str(real_data / "sft" / name) for name in ("alpaca_zh*", "belle_2M*")]
+    rows = load_finetuning(files, tokenizer, 512, 0, "utf-8", False).train
+    found = unpack(rows)
+    assert len(found) > 10_900 and sum(len(inputs) for inputs, _ in found) >= 0.97 * 512 * len(rows)

@@ -1,0 +1,271 @@
+import csv
+import gzip
+import io
+import json
+import random
+import re
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from cli import UserError
+from corpus.files import find_files
+from corpus.reader import Reader
+
+PAIRS = [("你好，世界", 'a, b; "c"\tand\n\nmore'), ("NA", "007"), ("null", "1.50"), ("𠮷 🦙", "None")]
+RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
+
+
+def save(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = content.encode() if isinstance(content, str) else content
+    path.write_bytes(gzip.compress(content) if name.lower().endswith(".gz") else content)
+    return path
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def table(rows, separator=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+def parquet(records):
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), content)
+    return content.getvalue()
+
+
+def documents(path, **options):
+    return [text for _, text in Reader(**options).documents(path)]
+
+
+def pairs(path, **options):
+    return [tuple(message.content for message in chat) for _, chat in Reader(**options).conversations(path)]
+
+
+CLEAN = {
+    "lines.jsonl": lines(RECORDS),
+    "lines.json": lines(RECORDS),
+    "array.json": json.dumps(RECORDS),
+    "array.jsonl": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "comma.csv": table([("prompt", "answer"), *PAIRS]),
+    "semicolon.csv": table([("prompt", "answer"), *PAIRS], ";"),
+    "quoted.csv": table([("prompt", "answer"), *PAIRS], quoting=csv.QUOTE_ALL),
+    "tab.tsv": table([("prompt", "answer"), *PAIRS], "\t"),
+    "titled.csv": table([("Data",), ("Answer", ""), (), ("prompt", "answer"), ("", ""), *PAIRS], ";"),
+    "indexed.csv": table([("", "prompt", "answer"), *((i, *pair) for i, pair in enumerate(PAIRS))]),
+    "joined.csv": table([("prompt", "answer"), *PAIRS[:2], ("\ufeffprompt", "answer"), *PAIRS[2:]]),
+}
+RESAVED = {
+    "clean": lambda name, text: save(name, text),
+    "bom": lambda name, text: save(name, "\ufeff" + text),
+    "crlf": lambda name, text: save(name, text.replace("\n", "\r\n")),
+    "blank lines": lambda name, text: save(name, f"\n\n{text}\n \n"),
+    "no last newline": lambda name, text: save(name, text.rstrip("\n")),
+    "capitals": lambda name, text: save(name.upper(), text.replace("prompt", "Prompt")),
+    "gzip": lambda name, text: save(name + ".gz", "\ufeff" + text),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_every_way_of_saving_a_container_reads_alike(name):
+    for way, resave in RESAVED.items():
+        path = resave(name, CLEAN[name])
+        assert pairs(path) == PAIRS, way
+        assert documents(path) == ["\n".join(pair) for pair in PAIRS], way
+
+
+def test_running_text_reads_alike_however_it_is_saved():
+    text = "".join(f"  第{number}行\tof the text\n" + "\n" * (number % 3) for number in range(1500))
+    expected = documents(save("clean.txt", text))
+    for way, resave in RESAVED.items():
+        assert documents(resave("text.md", text)) == expected, way
+
+
+def test_parquet_reads_like_json():
+    assert pairs(save("pairs.parquet", parquet(RECORDS))) == PAIRS
+    assert documents(save("web.parquet", parquet([{"Text": "页", "id": 1}, {"Text": None, "id": 2}]))) == [
+        "页"
+    ]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_cells_survive_every_container(seed):
+    rng = random.Random(seed)
+    alphabet = ["a", "中", "🦙", ",", ";", "\t", '"', "'", "\n", " ", "\\", "[", "{", "\u2028", "\x0c", "0"]
+    rows = [tuple("".join(rng.choices(alphabet, k=rng.randrange(30))) + "x" for _ in "qa") for _ in range(40)]
+    records = [{"question": question, "answer": answer} for question, answer in rows]
+    files = [
+        save("a.csv", table([("question", "answer"), *rows], rng.choice(",;\t"))),
+        save("a.jsonl", lines(records)),
+        save("a.json", json.dumps(records, indent=rng.choice([None, 1]), ensure_ascii=seed % 2)),
+        save("a.parquet", parquet(records)),
+    ]
+    assert [pairs(path) for path in files] == [rows] * 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_running_text_is_cut_into_bounded_documents_and_loses_nothing(seed):
+    rng = random.Random(seed)
+    widest = rng.choice([80, 1500, 20_000])
+    stories = [
+        "\n".join("字" * rng.randrange(1, widest) for _ in range(rng.randrange(1, 60))) for _ in range(5)
+    ]
+    found = list(Reader().documents(save("a.txt", "\n<|endoftext|>\n".join(stories))))
+    assert max(len(text) for _, text in found) <= 4000
+    parts = iter(text for _, text in found)
+    for story in stories:
+        joined = next(parts)
+        while len(joined) < len(story):
+            assert joined.endswith("\n") or widest > 2000
+            joined += next(parts)
+        assert joined == story
+    assert next(parts, None) is None
+
+
+def test_a_single_column_needs_no_quotes():
+    assert documents(save("a.csv", 'text\nthat, this; it\n"two\nlines"\n')) == [
+        "that, this; it",
+        "two\nlines",
+    ]
+
+
+def test_the_size_limit_is_on_each_row_and_not_on_their_sum():
+    assert documents(save("a.csv", "text\n" + ("a" * 500_000 + "\n") * 40)) == ["a" * 500_000] * 40
+
+
+def test_spaces_typed_after_separators_are_not_text():
+    assert pairs(save("a.csv", 'prompt, answer\nhi, "one, two"\n')) == [("hi", "one, two")]
+
+
+def test_a_table_without_a_header_takes_the_given_columns():
+    columns = ["question", "a", "b", "answer"]
+    path = save("mmlu.csv", '"Two\nlines, really?",1,None,B\nq,x,y,A\n')
+    found = list(Reader().records(path, [set(columns)], columns))
+    assert [list(record.values()) for _, record in found] == [
+        ["Two\nlines, really?", "1", "None", "B"],
+        ["q", "x", "y", "A"],
+    ]
+    assert [str(place) for place, _ in found] == ["mmlu.csv, line 1", "mmlu.csv, line 3"]
+
+
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.jsonl", "comma.csv", "plain.txt"])
+def test_another_encoding_is_never_guessed_but_can_be_named(name, encoding):
+    text = CLEAN.get(name, "第一行\n第二行")
+    expected = documents(save(name, text))
+    path = save(name, text.encode(encoding))
+    with pytest.raises(UserError, match="--encoding"):
+        documents(path)
+    assert documents(path, encoding=encoding) == expected
+
+
+GOOD = b'{"text": "good"}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", GOOD + b'{"text": "open\n' + GOOD, "line 2: not valid JSON .Unterminated string"),
+        ("a.jsonl", GOOD + b'{"text": "\xff"}\n' + GOOD, "line 2: cannot be decoded"),
+        ("a.jsonl", GOOD + b'{"text": "\\ud83d"}\n' + GOOD, "line 2: half of a Unicode character"),
+        ("a.jsonl", GOOD + b'{"text": ["a"]}\n' + GOOD, "line 2: a field is not text"),
+        ("a.jsonl", GOOD + b"7\n" + GOOD, "line 2: not an object"),
+        ("a.jsonl", GOOD + b'{"id": 1, "body": "b"}\n' + GOOD, "line 2: .*found: id, body.*--text_field"),
+        ("a.jsonl", GOOD + b'{"text": "a", "content": "b"}\n' + GOOD, "line 2: the text field is unclear"),
+        ("a.json", b"[" + GOOD + b",null,\n" + GOOD + b"]", "line 2, record 2: not an object"),
+        ("a.csv", b"id,text\n1,good\n2,one, two\n3,good\n", "line 3: more cells than columns"),
+        ("a.csv", b"id,text,url\n1,good,u\ntext,u\n3,good,u\n", "line 3: fewer cells than columns"),
+        ("a.csv", b'id,text\n1,good\n2,"so" he said\n3,good\n', "line 3: a quote is misplaced"),
+        ("a.csv", b'id,text\n1,good\n2,good\n3,"open\n4,more\n', "line 4: a quote is misplaced"),
+    ],
+)
+def test_a_bad_record_stops_the_job_or_is_counted(name, content, message):
+    path = save(name, content)
+    with pytest.raises(UserError, match=f"{name}, {message}.*--skip_bad_records"):
+        documents(path)
+    reader = Reader(skip_bad_records=True)
+    assert [text for _, text in reader.documents(path)] == ["good", "good"]
+    assert reader.counts.total() == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[{"text": "a"},\n{"text": "b"', "line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"}]\n{"text": "b"}', "after the end of the array"),
+        ("a.csv", "id,body\n1,b\n", "holds: id, body.*--text_field"),
+        ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
+        ("a.parquet", "version https://git-lfs", "not a readable parquet file"),
+    ],
+)
+def test_a_broken_file_is_never_skipped_silently(name, content, message):
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        documents(save(name, content), skip_bad_records=True)
+
+
+def test_a_truncated_gzip_file_is_named():
+    path = save("a.jsonl.gz", lines({"text": str(number)} for number in range(5000)))
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UserError, match="a.jsonl.gz: not a whole gzip file"):
+        documents(path)
+
+
+def test_text_field_picks_a_field_or_column():
+    assert documents(save("a.jsonl", '{"text": "no", "正文": "yes"}'), text_field="正文") == ["yes"]
+    assert documents(save("a.csv", "Title\nid;BODY\n1;yes\n"), text_field="Body") == ["yes"]
+
+
+@pytest.mark.parametrize("layout", ["{}\n", "[{}]"])
+def test_nesting_is_limited_to_100_levels(layout):
+    def nested(levels):
+        return save(
+            "a.json", layout.format('{"text": "a", "x": ' + "[" * (levels - 1) + "]" * (levels - 1) + "}")
+        )
+
+    assert documents(nested(100)) == ["a"]
+    with pytest.raises(UserError, match="limit of 100 levels"):
+        documents(nested(101))
+
+
+def test_a_huge_document_is_cut_like_running_text():
+    text = "一行字。\n" * 250_000
+    found = documents(save("a.jsonl", lines([{"text": text}])))
+    assert "".join(found) == text and max(map(len, found)) <= 4000
+
+
+def test_files_come_in_a_stable_order_and_others_are_reported(capsys):
+    for name in ("d/b.TXT", "d/a/z.jsonl.gz", "d/notes.docx", "d/.git/x.json", "e[1].csv"):
+        save(name, "")
+    Path("d/a/loop").symlink_to(Path("d").resolve())
+    found = find_files(["e[1].csv", "d", "d/*.TXT"])
+    assert list(map(str, found)) == ["e[1].csv", "d/a/z.jsonl.gz", "d/b.TXT"]
+    assert re.search(r"passed over 3 .*\.git.*loop.*notes\.docx", capsys.readouterr().err)
+    assert find_files(["d"], plain_text=False) == [Path("d/a/z.jsonl.gz")]
+    for source, message in (("missing", "no such file"), ("d/notes.docx", r"\.jsonl")):
+        with pytest.raises(UserError, match=f"{source}: .*{message}"):
+            find_files([source])
+
+
+@pytest.mark.real_data
+def test_every_real_file_is_read_with_no_flag(real_data):
+    stated = re.findall(
+        r"## (\S+)\n(?:- .*\n)*?- Size: .*, ([\d,]+) records", (real_data / "SOURCES.md").read_text("utf-8")
+    )
+    assert len(stated) == 21
+    for name, count in stated:
+        path, reader = real_data / name, Reader()
+        if name.endswith(".txt"):
+            assert "".join(documents(path)) == path.read_text("utf-8-sig").lstrip("\n").rstrip()
+            continue
+        found = list(reader.conversations(path) if name.startswith("sft") else reader.documents(path))
+        dropped = sum(number for reason, number in reader.counts.items() if reason.startswith("dropped"))
+        assert len(found) + dropped == int(count.replace(",", "")) and dropped < 10, name
