@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import zlib
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -66,6 +67,9 @@ def pretraining(corpora, scratch):
     state = json.loads((checkpoint / "training.json").read_bytes())
     state["progress"] |= {"step": step, "position": 8 * step}
     (checkpoint / "training.json").write_text(json.dumps(state))
+    checksums = json.loads((checkpoint / "checksums.json").read_bytes())
+    checksums["training.json"] = zlib.crc32((checkpoint / "training.json").read_bytes())
+    (checkpoint / "checksums.json").write_text(json.dumps(checksums))
     checkpoint.rename(checkpoint.with_name(f"step_{step:06}"))
     seconds, peak, output = run("pretrain.py", *flags, cwd=scratch, stop_at=UPDATE)
     assert f"step {step + 1}/" in output.replace(",", ""), output

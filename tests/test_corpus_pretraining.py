@@ -193,3 +193,24 @@ def test_reading_through_a_large_file_leaves_none_of_it_mapped(model):
     kept = [rows[len(rows) - index] for index in range(200)]
     assert len(rows) > 10**8 and not any(row.inputs.any() for row in kept)
     assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize(("vocab_size", "width"), [(65_536, 2), (65_537, 4)])
+def test_the_highest_id_survives_a_shard(vocab_size, width):
+    path = Path("train_00000.bin")
+    shards.ShardWriter(Path(), "train").write(np.array([1, vocab_size - 1], shards.token_dtype(vocab_size)))
+    assert path.stat().st_size == 2 * width
+    assert shards.TokenStream([shards.Span(path, 0, 2)], vocab_size).read(0, 2).tolist() == [
+        1,
+        vocab_size - 1,
+    ]
+
+
+def test_a_model_that_expects_bos_gets_it_before_each_document(model):
+    Path("published").mkdir()
+    shutil.copy(model, "published")
+    Path("published/tokenizer_config.json").write_text('{"add_bos_token": true}')
+    folder = make("zh", ["zh"], Path("published"))
+    ids, tokenizer = stream(folder, "train"), load_pretraining([folder], None, None, 16, 0)[1]
+    starts = [0, *(np.flatnonzero(ids == tokenizer.eos_id)[:-1] + 1)]
+    assert tokenizer.add_bos and np.flatnonzero(ids == tokenizer.bos_id).tolist() == starts

@@ -269,3 +269,11 @@ def test_every_real_file_is_read_with_no_flag(real_data):
         found = list(reader.conversations(path) if name.startswith("sft") else reader.documents(path))
         dropped = sum(number for reason, number in reader.counts.items() if reason.startswith("dropped"))
         assert len(found) + dropped == int(count.replace(",", "")) and dropped < 10, name
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", lines), ("a.parquet", parquet)])
+def test_an_oversized_record_can_be_skipped(name, write):
+    reader = Reader(skip_bad_records=True)
+    path = save(name, write([{"text": "a"}, {"text": "b" * 17_000_000}, {"text": "c"}]))
+    assert [text for _, text in reader.documents(path)] == ["a", "c"]
+    assert reader.counts == {"bad record: a record is over the limit of 16,000,000 characters": 1}
