@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _GRAM = 5  # characters, not words: Chinese has no spaces
-_BANDS, _ROWS = 16, 12  # with 8 rows, unrelated long English texts match: they share most common 5-grams
+_BANDS, _ROWS = 16, 12  # with 8 rows, distinct long texts can match by their common 5-grams alone
 _BINS = _BANDS * _ROWS
 _EMPTY = np.uint32(2**32 - 1)
 _MIX = np.uint32(0x9E3779B1)

@@ -175,10 +175,9 @@ def _write_shards(
     # The tokenizer lets go of the GIL, so with two batches under way it works while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
         batches = _cleaned(files, recipe, sources)
-        jobs: Iterator[Any] = (
-            (*batch, pool.submit(_encode, tokenizer, batch[1], workers)) for batch in batches
-        )
-        for (path, texts, keys, job), _ in pairwise(chain(jobs, [None])):
+        jobs = ((*batch, pool.submit(_encode, tokenizer, batch[1], workers)) for batch in batches)
+        ahead: Iterator[Any] = chain(jobs, [None])  # taken in pairs, so the next job has always started
+        for (path, texts, keys, job), _ in pairwise(ahead):
             ids, lengths = job.result()
             held = np.repeat(keys < np.uint64(held_out), lengths)
             train.write(ids[~held])
