@@ -54,9 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "1b": dict(zip(_COLUMNS, (2048, 5632, 22, 32, 4, 2048, False), strict=True)),
     "7b": dict(zip(_COLUMNS, (4096, 11008, 32, 32, 32, 4096, False), strict=True)),
 }
-_EMBEDDING_STD = 0.02
-_BLOCK_STD = 0.02
-_RESIDUAL_STD = 0.02
+_INITIAL_STD = 0.02
 
 
 def initial_weight(name: str, shape: torch.Size, config: ModelConfig, generator: torch.Generator) -> Tensor:
@@ -67,9 +65,9 @@ def initial_weight(name: str, shape: torch.Size, config: ModelConfig, generator:
     """
     if len(shape) < 2:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
-    std = _BLOCK_STD if ".layers." in name else _EMBEDDING_STD
+    std = _INITIAL_STD
     if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
-        std = _RESIDUAL_STD / (2 * config.num_hidden_layers) ** 0.5
+        std /= (2 * config.num_hidden_layers) ** 0.5
     return torch.randn(shape, generator=generator).mul_(std)
 
 

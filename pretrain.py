@@ -113,10 +113,10 @@ def _pretrain(given: Settings) -> None:
     settings, lines = recall(given, "pretrain"), []
     refuse_if_live(settings.out_dir)
     source = find_model(settings.init_from) if settings.init_from else None
-    config = _model_config(settings, source)
+    config, stage = _model_config(settings, source), "tune" if source else "pretrain"
     names = settings.data_dir or ((_DEFAULT_DATA,) if Path(_DEFAULT_DATA).exists() else ())
     if settings.dry_run and (settings.vocab_size or not names):  # plan for a large corpus
-        recipe = choose_recipe(settings, "pretrain", config, rows=10**7, epochs=1)
+        recipe = choose_recipe(settings, stage, config, rows=10**7, epochs=1)
         print(*fit(settings, Blueprint(config, recipe))[1], sep="\n")
         return
 
@@ -141,13 +141,11 @@ def _pretrain(given: Settings) -> None:
     else:
         config = replace(config, vocab_size=tokenizer.vocab_size, max_position_embeddings=length)
 
-    recipe = choose_recipe(
-        settings, "pretrain", config, len(data.train), epochs=1 if names else _SAMPLE_EPOCHS
-    )
+    recipe = choose_recipe(settings, stage, config, len(data.train), epochs=1 if names else _SAMPLE_EPOCHS)
     repeats = data.train.repeats(recipe.max_steps * recipe.total_batch_size)  # type: ignore[attr-defined]
     lines += [f"{name} will be read {times:.2f} times" for name, times in repeats.items()]
     blueprint = Blueprint(config, recipe, settings.seed, source)
-    settings = replace(settings, data_dir=tuple(map(str, folders)), init_from=source and str(source))
+    settings = replace(settings, data_dir=tuple(map(str, folders)), init_from=str(source) if source else None)
     record = new_record("pretrain", given, settings, blueprint, data.fingerprint)
     if already_finished(settings):
         return

@@ -1,4 +1,4 @@
-"""Teach a pretrained model to chat: the loss is on the assistant's tokens, in rows packed with conversations."""
+"""Teach a pretrained model to chat: the loss is on the assistant's tokens, in packed rows."""
 
 from dataclasses import dataclass, replace
 
@@ -62,7 +62,7 @@ def _train(settings: Settings, run: Run, learner: Learner) -> None:
 
 
 def _blueprint(settings: Settings, config: ModelConfig, rows: int) -> Blueprint:
-    stage = "lora" if settings.lora_rank else "sft"
+    stage = "lora" if settings.lora_rank else "tune"
     recipe = choose_recipe(settings, stage, config, rows, _EPOCHS if settings.data else _SAMPLE_EPOCHS)
     config = replace(config, max_position_embeddings=max(recipe.max_seq_len, config.max_position_embeddings))
     return Blueprint(config, recipe, settings.seed, packed=True, lora_rank=settings.lora_rank)

@@ -51,7 +51,8 @@ def one(command):
         real = peak_bytes(lambda: trial(command), device)
     if os.environ.get("RANK", "0") == "0":
         print(
-            f"plan {plans[-1] / 2**20:8.1f} MiB, real {real / 2**20:8.1f} MiB, error {plans[-1] / real - 1:+.1%}"
+            f"plan {plans[-1] / 2**20:8.1f} MiB, real {real / 2**20:8.1f} MiB,",
+            f"error {plans[-1] / real - 1:+.1%}",
         )
 
 

@@ -115,13 +115,12 @@ def sft(config, options):
     }
     per_update = dict(zip(jobs, (options.rows, 16, options.rows * len(chats) / len(rows)), strict=True))
     times = interleaved(jobs, options.repeats)
-    print(
-        f"sft, eager, AdamW: {len(chats):,} conversations in {len(rows):,} rows; the longest of 16 averages {mean}"
-    )
+    print(f"sft, eager, AdamW: {len(chats):,} conversations in {len(rows):,} rows, longest of 16: {mean}")
     rates = {name: per_update[name] / seconds for name, (seconds, _) in times.items()}
     for name, rate in rates.items():
         print(
-            f"  {name:28} {rate:8.2f} conversations/s (spread {times[name][1]:3.0%})  ours is {rates['ours, packed'] / rate:.2f}x"
+            f"  {name:28} {rate:8.2f} conversations/s (spread {times[name][1]:3.0%})",
+            f" ours is {rates['ours, packed'] / rate:.2f}x",
         )
 
 
@@ -151,7 +150,8 @@ def generation(config, options):
     print(f"generation, greedy, {count} tokens after {len(prompt)}")
     for name, (seconds, spread) in times.items():
         print(
-            f"  {name:13} {count / seconds:8.1f} tokens/s (spread {spread:3.0%})  {times['transformers'][0] / seconds:.2f}x"
+            f"  {name:13} {count / seconds:8.1f} tokens/s (spread {spread:3.0%})",
+            f" {times['transformers'][0] / seconds:.2f}x",
         )
 
 
@@ -168,7 +168,8 @@ def main():
     options = parser.parse_args()
     config = ModelConfig(vocab_size=options.vocab_size, **PRESETS[options.preset])
     print(
-        f"{options.preset}, vocabulary {options.vocab_size:,}, {DEVICE}, {DTYPE}, {torch.get_num_threads()} threads"
+        f"{options.preset}, vocabulary {options.vocab_size:,}, {DEVICE}, {DTYPE},",
+        f"{torch.get_num_threads()} threads",
     )
     for part in options.parts:
         globals()[part](dataclasses.replace(config, max_position_embeddings=LENGTH), options)

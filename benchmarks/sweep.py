@@ -1,7 +1,7 @@
 """Final validation loss of a real training script under changed flags and constants.
 
     python benchmarks/sweep.py "pretrain --data_dir D --max_steps 200" "" "--learning_rate 4e-3" \
-        "training.recipe.WEIGHT_DECAY=0"
+        "training.optimizer.WEIGHT_DECAY=0"
 
 The first argument is the script with the flags that all trials share; each later one is a trial.
 """

@@ -66,7 +66,8 @@ def our_run(options, share):
         seconds.append(time.perf_counter() - start)
         return result
 
-    flags = f"--epochs {share * options.steps * options.rows / rows} --seed {options.seed} --dtype {options.dtype}"
+    epochs = share * options.steps * options.rows / rows
+    flags = f"--epochs {epochs} --seed {options.seed} --dtype {options.dtype}"
     with mock.patch.object(pretrain, "train_step", timed):
         loss = trial(f"pretrain --data_dir {options.data_dir} --preset tiny {flags}")[-1]["val_loss"]
     return sum(seconds), loss

@@ -23,12 +23,11 @@ class Generator:
         """`vocab_size` is the tokenizer's: a model may have more rows, which spell nothing."""
         weight = model.lm_head.weight
         self.context: int = model.config.max_position_embeddings
-        self._model, self._vocab_size, self._sampling, self._device = (
-            model,
-            vocab_size,
-            sampling,
-            weight.device,
-        )
+        self._model, self._vocab_size, self._sampling = model, vocab_size, sampling
+        self._device = weight.device
+        if weight.device.type == "cpu":  # one token's products are faster over matrices stored by column
+            for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
+                matrix.data = matrix.data.T.contiguous().T
         self._cache = KVCache(model.config, self.context, weight.device, weight.dtype)
         self._cached: list[int] = []  # the ids whose keys and values the cache holds
         self._random = torch.Generator(weight.device)

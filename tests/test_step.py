@@ -39,14 +39,14 @@ def test_gradient_is_independent_of_micro_batch_size(batch_size, recompute):
 
 
 def test_adamw_updates_match_a_plain_loop(monkeypatch):
-    monkeypatch.setattr(recipe, "MAX_GRAD_NORM", 0.5)
+    monkeypatch.setattr(step, "MAX_GRAD_NORM", 0.5)
     learner, rows = toy_learner(batch_size=3), AnswerRows([5, 32, 1, 9, 9, 2, 20, 3])
     plain = copy.deepcopy(learner.model)
     groups = [
         {"params": [weight], "weight_decay": recipe.WEIGHT_DECAY * (weight.ndim > 1)}
         for weight in plain.parameters()
     ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=recipe.ADAM_BETAS)
+    optimizer = torch.optim.AdamW(groups, lr=1e-3, betas=(0.75, 0.95))
     for _ in range(4):
         result = train_step(learner, Loader(rows, 8, CPU), 0, 1e-3)
         optimizer.zero_grad()
@@ -63,7 +63,7 @@ def test_muon_matches_torchs_own():
     matrices = ours.param_groups[0]["params"]
     assert len(matrices) == 14
     start, copies = copy.deepcopy(matrices), copy.deepcopy(matrices)
-    options = {"weight_decay": recipe.WEIGHT_DECAY, "momentum": recipe.MUON_MOMENTUM}
+    options = {"weight_decay": recipe.WEIGHT_DECAY, "momentum": 0.75}
     theirs = torch.optim.Muon(copies, lr=0.01, adjust_lr_fn="match_rms_adamw", **options)
     ours.param_groups[0]["lr"] = 0.01
     torch.manual_seed(0)

@@ -117,16 +117,14 @@ def restore(run: Path, learner: Learner, warn: Callable[[str], None], up_to: int
     def choose() -> Path | None:
         for step, folder in reversed(list_checkpoints(run).items()):
             if up_to is not None and step > up_to:
-                remove_folder(folder)  # newest first: a kill in between leaves a run that gets here again
+                remove_folder(folder)  # newest first: killed midway, the run gets here again
             elif _is_whole(folder):
                 return folder
             else:
                 aside = folder.with_name(
                     f"damaged_{folder.name}_{len(list(folder.parent.glob('damaged_*')))}"
                 )
-                warn(
-                    f"warning: {folder} is damaged; set aside as {aside.name}, and falling back to the one before"
-                )
+                warn(f"warning: {folder} is damaged; set aside as {aside.name}; trying the one before")
                 folder.rename(aside)
         return None
 

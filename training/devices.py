@@ -1,6 +1,5 @@
 """Which device and precision to use, and what the device can do."""
 
-import math
 import os
 
 import torch
@@ -42,8 +41,6 @@ def free_memory(device: torch.device) -> float:
     """Bytes that this process may count on."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    if not hasattr(os, "sysconf"):
-        return math.inf
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / sharers
 

@@ -101,8 +101,8 @@ def _describe(memory: Memory, blueprint: Blueprint, plan: Plan, ranks: int, budg
         else f"{ranks} x {plan.device.type}, {'FSDP' if plan.sharded else 'DDP'}"
     )
     return [
-        f"model: {memory.parameters:,} parameters (dim {config.hidden_size}, {config.num_hidden_layers} layers, "
-        f"vocabulary {config.vocab_size:,})",
+        f"model: {memory.parameters:,} parameters (dim {config.hidden_size}, "
+        f"{config.num_hidden_layers} layers, vocabulary {config.vocab_size:,})",
         f"plan: {devices}, {str(plan.dtype).removeprefix('torch.')}, {recipe.optimizer}, "
         f"{recipe.total_batch_size} rows of {recipe.max_seq_len} per update, {_flags(plan)}",
         f"  weights {_size(memory.weights)}, gradients {_size(memory.gradients)}, "

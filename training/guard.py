@@ -96,8 +96,8 @@ def check_tries(progress: Progress, cause: str, learner: Learner) -> None:
         return
     rate = learner.blueprint.recipe.learning_rate * progress.rate_factor
     raise UserError(
-        f"the run diverged at step {progress.step}, and {progress.rollbacks} rollbacks did not cure it: {cause}. "
-        f"Start a new run with the default --learning_rate or one well below {rate:.2g}; in float16, try "
+        f"the run diverged at step {progress.step}, and {progress.rollbacks} rollbacks did not cure it: "
+        f"{cause}. Start a new run with a --learning_rate well below {rate:.2g}, or none; in float16, try "
         "--dtype bfloat16 or float32. See docs/nan-and-resume.md."
     )
 

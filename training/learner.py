@@ -68,7 +68,7 @@ def empty_model(blueprint: Blueprint, plan: Plan) -> Llama:
 
 def with_optimizers(model: Llama, blueprint: Blueprint, plan: Plan) -> Learner:
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    optimizers = build_optimizers(trained, blueprint.recipe.optimizer, plan.dtype)
+    optimizers = build_optimizers(trained, blueprint.recipe, plan.dtype)
     return Learner(blueprint, plan, model, model, trained, optimizers)
 
 

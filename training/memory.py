@@ -84,7 +84,7 @@ def trace_memory(blueprint: Blueprint, plan: Plan, ranks: int) -> Memory:
     kind, length = plan.device.type, blueprint.recipe.max_seq_len
     accumulates = plan.batch_size * ranks < blueprint.recipe.total_batch_size
     parts = ranks if plan.sharded else 1
-    # Fake CPU tensors: without a card CUDA autocast turns itself off, and meta tensors take unfused attention.
+    # Fake CPU tensors: CUDA autocast needs a card, and meta tensors take unfused attention.
     plan = replace(plan, device=torch.device("cpu"))
     ids = np.zeros(length, np.int64)
     with FakeTensorMode():

@@ -10,24 +10,23 @@ from training.settings import TrainSettings
 
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.1  # on matrices; none on norms
-ADAM_BETAS = (0.9, 0.95)
-MUON_MOMENTUM = 0.9
-EMBEDDING_RATE = 1.0
-VECTOR_RATE = 1.0
-_WARM_UP = 0.05  # shares of the run
-_DECAY = 0.7
+ADAM_BETA2 = 0.95
+_WARM_UP = 0.02  # shares of the run
+_DECAY = 0.5
+_ADAMW_FACTOR = 4.0  # from random weights, embeddings and norms must move faster to keep up with Muon
+_SHORT_RUN_MOMENTUM = 0.75
 _LONGEST_DEFAULT_ROW = 2048
 _TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
 # Peak rates at width 128, and the power of the width by which they fall.
 _RATES = {
-    ("pretrain", "muon"): (8e-3, 0.75),
-    ("pretrain", "adamw"): (3e-3, 0.75),
-    ("sft", "muon"): (2e-3, 1.25),
-    ("sft", "adamw"): (2e-3, 1.25),
+    ("pretrain", "muon"): (1e-2, 0.75),
+    ("pretrain", "adamw"): (2e-3, 0.75),
+    ("tune", "muon"): (2e-3, 1.25),
+    ("tune", "adamw"): (2e-3, 1.25),
     ("lora", "muon"): (2e-3, 0.75),
     ("lora", "adamw"): (2e-3, 0.75),
 }
-_OPTIMIZERS = {"pretrain": "muon", "sft": "muon", "lora": "adamw"}
+_OPTIMIZERS = {"pretrain": "muon", "tune": "muon", "lora": "adamw"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,14 @@ class Recipe:
     max_steps: int
     optimizer: str
     learning_rate: float
+    adamw_factor: float = 1.0  # AdamW's rate over Muon's
+
+    @property
+    def momentum(self) -> float:
+        """Remembers about a fortieth of the run: in a short one, old gradients are soon out of date."""
+        return min(
+            0.95 if self.optimizer == "muon" else 0.9, max(_SHORT_RUN_MOMENTUM, 1 - 40 / self.max_steps)
+        )
 
     def rate_at(self, step: int) -> float:
         """The rate of update `step`, counted from 0: up, level, then straight down towards zero."""
@@ -64,7 +71,10 @@ def row_length(settings: TrainSettings, config: ModelConfig) -> int:
 def choose_recipe(
     settings: TrainSettings, stage: str, config: ModelConfig, rows: int, epochs: float
 ) -> Recipe:
-    """Fill in what `settings` leave open, for `rows` rows of data. Stages: pretrain, sft, lora."""
+    """Fill in what `settings` leave open, for `rows` rows of data.
+
+    The stages are pretrain (from random weights), tune (from trained ones) and lora.
+    """
     length, epochs = row_length(settings, config), settings.epochs or epochs
     total = settings.total_batch_size
     if settings.gradient_accumulation_steps and settings.batch_size:
@@ -83,11 +93,12 @@ def choose_recipe(
         total = 2 ** max(2, round(math.log2(2 * tokens**0.5 / length)))
     optimizer = settings.optimizer or _OPTIMIZERS[stage]
     rate, power = _RATES[stage, optimizer]
+    rate *= min(1.0, 128 / config.hidden_size) ** power
     return Recipe(
         max_seq_len=length,
         total_batch_size=total,
         max_steps=settings.max_steps or math.ceil(rows * epochs / total),
         optimizer=optimizer,
-        learning_rate=settings.learning_rate
-        or float(f"{rate * (128 / max(128, config.hidden_size)) ** power:.2g}"),
+        learning_rate=settings.learning_rate or float(f"{rate:.2g}"),
+        adamw_factor=_ADAMW_FACTOR if (stage, optimizer) == ("pretrain", "muon") else 1.0,
     )

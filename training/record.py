@@ -53,7 +53,8 @@ def recall(given: _S, kind: str) -> _S:
     if record["kind"] != kind:
         raise UserError(f"{folder} holds a run of {record['kind']}.py. Choose another --out_dir.")
 
-    defaults, values, differences = _plain(type(given)()), {}, []
+    defaults, differences = _plain(type(given)()), []
+    values: dict[str, Any] = {}
     for name, typed in _plain(given).items():
         # A setting that the record lacks is newer than the run, which had its default.
         first, decided = (record[key].get(name, defaults[name]) for key in ("given", "settings"))

@@ -1,5 +1,6 @@
 """A run's folder while it trains: the lock, the log, saving, rolling back and stopping."""
 
+import fcntl
 import itertools
 import os
 import shlex
@@ -9,9 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import filelock
 import torch
 
 from cli import UserError, import_extra
@@ -35,22 +35,21 @@ _SAVE_SECONDS = 600
 _DRAW_SECONDS = 30
 
 
-def _acquire(folder: Path) -> filelock.BaseFileLock:
-    """The system drops this lock when its process ends, however it ends."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+def _lock(folder: Path) -> IO[str]:
+    """Held until the file is closed. The system does that when the process ends, however it ends."""
+    file = (folder / ".lock").open("a")
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"{folder} is in use by a live run. Stop that one, or choose another --out_dir."
-        ) from None
-    return lock
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise UserError(f"{folder} is in use by a live run. Stop it, or choose another --out_dir.") from None
+    return file
 
 
 def refuse_if_live(folder: Path | None) -> None:
     """Before the slow part of starting up."""
     if folder and (folder / "settings.json").exists() and not (folder / "final").exists():
-        on_main(lambda: _acquire(folder).release())
+        on_main(lambda: _lock(folder).close())
 
 
 def _make_folder(folder: Path | None, kind: str) -> Path:
@@ -179,7 +178,7 @@ class Run:
         self._saved_at = time.monotonic()
 
     def save_if_needed(self, learner: Learner, progress: Progress) -> None:
-        """Save the best model so far, when ten minutes have passed, and on a signal, which also ends the run."""
+        """Save the best model so far, after ten minutes, and on a signal, which also ends the run."""
         overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
         signals, overdue = add_up(torch.tensor([self._signal > 0, overdue], dtype=torch.int32)).tolist()
         if (signals or overdue or progress.best_step == progress.step) and self._saved_step != progress.step:
@@ -207,7 +206,8 @@ def already_finished(settings: TrainSettings) -> bool:
         return False
     if rank() == 0:
         print(
-            f"{folder} is finished; nothing was changed. To train further, start a new run with --init_from {folder}"
+            f"{folder} is finished, and was left as it is. To train further, pass --init_from {folder} "
+            "with another --out_dir."
         )
     return True
 
@@ -224,7 +224,7 @@ def open_run(
     with ExitStack() as stack:
 
         def claim() -> None:
-            stack.callback(_acquire(folder).release)
+            stack.enter_context(_lock(folder))
 
         on_main(claim)
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -30,11 +30,12 @@ class TrainSettings:
     epochs: float | None = None
     """Passes over the data, when --max_steps is left out: 1 in pretraining, 2 in SFT, more for the sample."""
     learning_rate: float | None = None
-    """The peak rate, for every weight: Muon's steps are scaled to the size of AdamW's. Chosen if left out."""
+    """The peak rate; chosen if left out. Muon's steps are scaled to the size of AdamW's at this rate, and
+    beside Muon, embeddings and norms that start from random values take four times it."""
     optimizer: Literal["adamw", "muon"] | None = None
     """muon trains the blocks' matrices with Muon and the rest with AdamW. Chosen if left out."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """Precision of the matrix products. auto: bfloat16 on a card that has it, else float16; float32 on CPU."""
+    """Of the matrix products. auto: bfloat16 on a card that has it, else float16; float32 on CPU."""
     seed: int = 0
     """Sets the starting weights and the order of the data."""
 

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from cli import UserError
 from corpus.rows import Rows
-from training import recipe
 from training.batches import Loader, MicroBatch, micro_batches
 from training.distributed import add_up, local, rank, world_size
 from training.learner import Learner
 from training.loss import SLICE_LOGITS, ChunkedLoss
+from training.recipe import MAX_GRAD_NORM
 
 _SCALE_GROWTH_INTERVAL = 1000
 _VALIDATION_TOKENS = 2**17  # of each source
@@ -79,7 +79,7 @@ def apply_update(learner: Learner, rate: float, gradient_factor: float) -> None:
         torch._foreach_mul_(_gradients(learner), gradient_factor)
     for optimizer in learner.optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate * group["share"]
+            group["lr"] = rate * group["factor"]
         optimizer.step()
 
 
@@ -127,7 +127,7 @@ def train_step(learner: Learner, loader: Loader, position: int, rate: float) -> 
     if result.skipped:
         learner.loss_scale = loss_scale  # the scale was not to blame
     elif result.targets:
-        clip = min(1.0, recipe.MAX_GRAD_NORM / (result.grad_norm + 1e-6))
+        clip = min(1.0, MAX_GRAD_NORM / (result.grad_norm + 1e-6))
         apply_update(learner, rate, clip / learner.loss_scale)
         learner.steady_updates += 1
         if learner.plan.dtype == torch.float16 and learner.steady_updates >= _SCALE_GROWTH_INTERVAL:
@@ -188,7 +188,7 @@ def flops_per_token(learner: Learner, targets: int) -> float:
     """Of the model's own arithmetic: recomputation and the optimizer do not count, nor masked attention."""
     config, recipe = learner.blueprint.config, learner.blueprint.recipe
     scored = targets / (recipe.total_batch_size * recipe.max_seq_len)
-    uses = [(weight, 1.0) for weight in learner.model.model.layers.parameters()]
+    uses: list[tuple[Tensor, float]] = [(weight, 1.0) for weight in learner.model.model.layers.parameters()]
     uses.append((learner.model.lm_head.weight, scored))
     products = sum((6 if weight.requires_grad else 4) * weight.numel() * share for weight, share in uses)
     return products + 6 * config.num_hidden_layers * config.hidden_size * recipe.max_seq_len

@@ -1,0 +1,61 @@
+"""The wheel, installed outside the checkout. Dependencies come from this environment, not a network."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from scripts import ROOT
+from toys import SHAPE, snapshot
+
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "-q"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_commands_go_from_text_to_an_answer(source, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "data", "out", "tests", "dist", "*venv*")
+    shutil.copytree(ROOT, "project", ignore=ignored)
+    shutil.copytree(ROOT / "data/sample", "project/data/sample")
+    if source == "wheel":
+        run(*PIP, "wheel", *OFFLINE, "./project")
+        (package,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(package) as wheel:
+            assert {name.split("/")[0] for name in wheel.namelist()} == {"crialm", "crialm-0.1.0.dist-info"}
+            described = wheel.read("crialm-0.1.0.dist-info/METADATA").decode()
+        assert all(
+            f"Requires-Dist: {line}\n" in described
+            for line in (ROOT / "requirements.txt").read_text().split()
+        )
+    else:
+        git = ["git", "-C", "project", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            run(*git, *step)
+        package = f"git+{(tmp_path / 'project').as_uri()}"
+    run(*PIP, "install", *OFFLINE, "--target", "site", package)
+    shutil.rmtree("project")
+    installed, site = snapshot("site"), tmp_path / "site"
+    Path("work").mkdir()
+
+    def crialm(*args):
+        return run(site / "bin/crialm", *args, cwd="work", env=os.environ | {"PYTHONPATH": str(site)})
+
+    if source == "wheel":  # the other install trains on the sample
+        crialm("data_process", site / "crialm/data/sample/text.jsonl", "--workers", 2, "--vocab_size", 1024)
+    crialm("pretrain", *SHAPE[:-1], 96, "--max_steps", 20)
+    crialm("sft", "--max_steps", 20)
+    assert crialm("chat", "--prompt", "你好", "--max_new_tokens", 8, "--seed", 0).endswith("\n")
+    if source == "wheel":
+        assert "loss" in crialm("eval", "--data", site / "crialm/data/sample/chats.jsonl")
+        crialm("export", "--format", "gguf", "--out", "model.gguf")
+        assert Path("work/model.gguf").read_bytes().startswith(b"GGUF")
+    assert snapshot("site") == installed and {"data", "out"} <= set(os.listdir("work"))
