@@ -11,13 +11,13 @@ import torch
 
 from cli import UserError, launch
 from inference.gguf_file import write_gguf
-from inference.opening import check_vocabulary, open_folder
+from inference.opening import open_folder
 from inference.pth import load_pth
 from model import Llama
 from tokenizer.codec import Tokenizer, load_tokenizer
 from tokenizer.pieces import bos_format
 from training.locate import find_model
-from training.model_config import foreign_parts
+from training.model_config import check_vocabulary, foreign_parts
 from training.weights import save_model
 
 _TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -91,7 +91,7 @@ def _open(settings: Settings, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:
     tokenizer = load_tokenizer(settings.tokenizer)
     tokenizer.chat = bos_format(tokenizer)
     model = load_pth(path, settings.n_heads, context)
-    check_vocabulary(model, tokenizer, path)
+    check_vocabulary(model.config, tokenizer, path)
     return model.to(dtype), tokenizer
 
 

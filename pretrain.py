@@ -15,9 +15,9 @@ from training.fit import fit
 from training.guard import advance, find_divergence
 from training.learner import Blueprint, Learner, build_learner
 from training.locate import find_model
-from training.model_config import read_config
+from training.model_config import check_vocabulary, read_config
 from training.recipe import choose_preset, choose_recipe, row_length
-from training.record import new_record, read_record, recall
+from training.record import new_record, recall
 from training.run import Run, already_finished, open_run, refuse_if_live
 from training.settings import TrainSettings
 from training.step import train_step, validate
@@ -137,6 +137,7 @@ def _pretrain(given: Settings) -> None:
     )
     if source:
         tokenizer = _same_tokenizer(source, tokenizer, folders[0])
+        check_vocabulary(config, tokenizer, source)
         config = replace(config, max_position_embeddings=max(length, config.max_position_embeddings))
     else:
         config = replace(config, vocab_size=tokenizer.vocab_size, max_position_embeddings=length)
@@ -149,7 +150,7 @@ def _pretrain(given: Settings) -> None:
     record = new_record("pretrain", given, settings, blueprint, data.fingerprint)
     if already_finished(settings):
         return
-    plan, memory_lines = fit(settings, blueprint, read_record(settings.out_dir).get("micro_batch"))
+    plan, memory_lines = fit(settings, blueprint, record["micro_batch"])
     if settings.dry_run:
         print(*lines, *memory_lines, sep="\n")
         return

@@ -13,9 +13,9 @@ from training.fit import fit
 from training.guard import advance, find_divergence
 from training.learner import Blueprint, Learner, build_learner
 from training.locate import find_model
-from training.model_config import read_config
+from training.model_config import check_vocabulary, read_config
 from training.recipe import choose_recipe, row_length
-from training.record import new_record, read_record, recall
+from training.record import new_record, recall
 from training.run import Run, already_finished, open_run, refuse_if_live
 from training.settings import TrainSettings
 from training.step import train_step, validate
@@ -84,6 +84,7 @@ def _fine_tune(given: Settings) -> None:
 
     source = find_model(settings.init_from, "pretrain")
     config, tokenizer = read_config(source), load_tokenizer(source)
+    check_vocabulary(config, tokenizer, source)
     files, length = settings.data or (str(SAMPLE_CHATS),), row_length(settings, config)
     if settings.show:
         print(
@@ -102,7 +103,7 @@ def _fine_tune(given: Settings) -> None:
     record = new_record("sft", given, settings, blueprint, data.fingerprint)
     if already_finished(settings):
         return
-    plan, memory_lines = fit(settings, blueprint, read_record(settings.out_dir).get("micro_batch"))
+    plan, memory_lines = fit(settings, blueprint, record["micro_batch"])
     with open_run(
         settings, record, data, tokenizer, [*lines, f"starting from {source}", *memory_lines]
     ) as run:

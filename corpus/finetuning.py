@@ -14,7 +14,7 @@ from cli import UserError
 from corpus.conversations import fit
 from corpus.duplicates import content_key
 from corpus.files import container, find_files
-from corpus.folders import FORMAT_VERSION, build_once, read_meta
+from corpus.folders import build_once
 from corpus.packing import pack
 from corpus.progress import progress
 from corpus.reader import Reader
@@ -23,6 +23,7 @@ from corpus.rows import IGNORE, Data, Row, Rows
 from corpus.shapes import to_messages
 from corpus.shards import read_array
 from corpus.shuffle import shuffled
+from storage import FORMAT_VERSION, read_json
 from tokenizer.chat_format import encode_chat
 from tokenizer.codec import Tokenizer
 
@@ -88,7 +89,7 @@ def load_finetuning(
             return _write_cache(partial, paths, reader, tokenizer, length)
 
     build_once(folder, build)
-    meta = read_meta(folder, "sizes", "fingerprint", "summary")
+    meta = read_json(folder / "meta.json", "sizes", "fingerprint", "summary")
     for name, size in meta["sizes"].items():
         if not (folder / name).exists() or (folder / name).stat().st_size != size:
             raise UserError(f"{folder / name} is damaged. Remove {folder}, and it will be made again.")

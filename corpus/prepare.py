@@ -14,10 +14,11 @@ import numpy as np
 
 from cli import UserError, notice
 from corpus.duplicates import Index, band_keys, content_key
-from corpus.folders import build_once, read_meta
+from corpus.folders import build_once
 from corpus.progress import progress
 from corpus.reader import Reader, pieces
 from corpus.shards import ShardWriter, token_dtype
+from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
@@ -68,7 +69,7 @@ def prepare(files: Sequence[Path], folder: Path, recipe: Recipe, workers: int) -
         return meta | {"recipe": origin}
 
     built = build_once(folder, build)
-    meta = read_meta(folder, "recipe")
+    meta = read_json(folder / "meta.json", "recipe")
     if differing := [name for name in origin if meta["recipe"].get(name) != origin[name]]:
         raise UserError(
             f"{folder} holds other data (it differs in: {', '.join(differing)}), and is left as it is. "

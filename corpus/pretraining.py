@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from cli import UserError
-from corpus.folders import read_meta
 from corpus.mixing import Mix
 from corpus.rows import IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
 from corpus.shuffle import shuffled
+from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 
 _MOST_HELD_OUT = 1_000_000  # tokens at the end of a bare file; else a hundredth of it
@@ -90,7 +90,7 @@ def _shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> T
             if not tokenizer_path:
                 raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
             continue
-        recorded = read_meta(folder, "tokenizer_fingerprint")["tokenizer_fingerprint"]
+        recorded = read_json(folder / "meta.json", "tokenizer_fingerprint")["tokenizer_fingerprint"]
         own = load_tokenizer(folder)
         if own.fingerprint != recorded:
             raise UserError(
@@ -123,7 +123,7 @@ def _splits(folder: Path, bare_width: int) -> tuple[list[Span], list[Span]]:
     train: list[Span] = []
     validation: list[Span] = []
     if (folder / "meta.json").exists():
-        meta = read_meta(folder, "shards", "dtype")
+        meta = read_json(folder / "meta.json", "shards", "dtype")
         for name, tokens in meta["shards"].items():
             path, expected = folder / name, tokens * np.dtype(meta["dtype"]).itemsize
             if (size := path.stat().st_size if path.exists() else 0) != expected:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from cli import UserError
 from model import Llama
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.devices import pick_device, pick_dtype
 from training.locate import find_model
+from training.model_config import check_vocabulary
 from training.weights import load_model
 
 
@@ -20,13 +20,5 @@ def open_model(name: str | None, device_name: str) -> tuple[Llama, Tokenizer]:
 
 def open_folder(folder: Path, device: torch.device, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:
     model, tokenizer = load_model(folder, device, dtype), load_tokenizer(folder)
-    check_vocabulary(model, tokenizer, folder)
+    check_vocabulary(model.config, tokenizer, folder)
     return model, tokenizer
-
-
-def check_vocabulary(model: Llama, tokenizer: Tokenizer, place: Path) -> None:
-    if tokenizer.vocab_size > model.config.vocab_size:
-        raise UserError(
-            f"{place}: the model has {model.config.vocab_size:,} embeddings, but the tokenizer has "
-            f"{tokenizer.vocab_size:,} pieces. Use the tokenizer that it was trained with."
-        )

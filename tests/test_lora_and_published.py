@@ -51,7 +51,7 @@ def test_a_sharded_folder_from_transformers_gives_its_logits():
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
-        ({"format_version": 2}, "Update crialm"),
+        ({"format_version": 2}, "Upgrade crialm"),
     ],
 )
 def test_what_we_do_not_implement_is_refused_by_name(change, named):

@@ -163,7 +163,7 @@ def test_a_full_disk_costs_no_checkpoint(toy, kind, where, monkeypatch):
     ):
         targets = {
             "weights": "training.weights.save_file",
-            "flush": "training.files._flush",
+            "flush": "storage._flush",
             "log": "training.log._append",
         }
         patch.setattr(targets[where], full)

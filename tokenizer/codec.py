@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from cli import UserError
+from storage import FORMAT_VERSION, read_json
 from tokenizer.chat_format import ChatFormat, jinja_template
 from tokenizer.probe import published_format
 
-_FORMAT_VERSION = 1
 _CHAT_FILE = "chat_format.json"
 
 
@@ -66,7 +66,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def _files(self) -> dict[str, bytes]:
-        chat = {"format_version": _FORMAT_VERSION, **asdict(self.chat)}
+        chat = {"format_version": FORMAT_VERSION, **asdict(self.chat)}
         return {
             _CHAT_FILE: json.dumps(chat, ensure_ascii=False, indent=1).encode(),
             "chat_template.jinja": jinja_template(self).encode(),
@@ -87,11 +87,8 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
     if not path.is_dir():
         return PieceTokenizer(path.read_bytes(), str(path))
-    config, chat = _read_json(path / "tokenizer_config.json"), _read_json(path / _CHAT_FILE)
-    if chat.pop("format_version", _FORMAT_VERSION) > _FORMAT_VERSION:
-        raise UserError(
-            f"{path / _CHAT_FILE}: has a newer format_version than this crialm reads. Upgrade it."
-        )
+    config, chat = _optional_json(path / "tokenizer_config.json"), _optional_json(path / _CHAT_FILE)
+    chat.pop("format_version", None)
     if (path / "chat_template.jinja").exists():
         config["chat_template"] = (path / "chat_template.jinja").read_text("utf-8", "replace")
     pieces = path / "tokenizer.model"
@@ -109,7 +106,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
         except TypeError as error:
             raise UserError(f"{path / _CHAT_FILE}: damaged ({error}). Copy the file again.") from error
     elif config:
-        stop_ids = _read_json(path / "generation_config.json").get("eos_token_id")
+        stop_ids = _optional_json(path / "generation_config.json").get("eos_token_id")
         tokenizer.chat = published_format(tokenizer, config.get("chat_template"), stop_ids, str(path))
     return tokenizer
 
@@ -121,8 +118,5 @@ def named_id(config: dict[str, Any], key: str, controls: dict[int, str]) -> int 
     return next((index for index, piece in controls.items() if piece == spelling), None)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path}: not a JSON object ({error}). Copy or download the file again.") from error
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

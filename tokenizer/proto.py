@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     kind: int
 
 
-class Spec(NamedTuple):
+class _Spec(NamedTuple):
     dummy_prefix: bool
     faults: list[str]  # why other runtimes would not give the same ids, or text would be lost
 
@@ -26,7 +26,7 @@ def read_pieces(model: bytes) -> list[Piece]:
     return [Piece(piece[1].decode(), piece.get(2, 0.0), piece.get(3, NORMAL)) for piece in pieces]
 
 
-def read_spec(model: bytes) -> Spec:
+def read_spec(model: bytes) -> _Spec:
     messages = dict(_fields(model))
     trainer, normalizer = (dict(_fields(messages.get(number, b""))) for number in (2, 3))
     faults = {
@@ -36,7 +36,7 @@ def read_spec(model: bytes) -> Spec:
         "loses unknown characters (no byte_fallback)": not trainer.get(35),
         "marks spaces in an unusual way": trainer.get(24) or not normalizer.get(5, True),
     }
-    return Spec(bool(normalizer.get(3, True)), [fault for fault, found in faults.items() if found])
+    return _Spec(bool(normalizer.get(3, True)), [fault for fault, found in faults.items() if found])
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from cli import UserError
+from storage import (
+    FORMAT_VERSION,
+    NewerFormatError,
+    read_json,
+    remove_folder,
+    remove_leftovers,
+    whole_folder,
+    write_json,
+)
 from tokenizer.codec import Tokenizer
 from training.distributed import on_main, rank, whole
-from training.files import FORMAT_VERSION, read_json, remove_folder, whole_folder, write_json
 from training.guard import Progress
 from training.learner import Learner, optimizer_state, reset
 from training.locate import list_checkpoints
@@ -70,7 +78,10 @@ def _checksums(folder: Path) -> dict[str, int]:
 
 def _is_whole(folder: Path) -> bool:
     try:
+        read_json(folder / "training.json")
         return read_json(folder / _CHECKSUMS).items() <= _checksums(folder).items()
+    except NewerFormatError:
+        raise
     except (UserError, OSError):
         return False
 
@@ -88,6 +99,7 @@ def save_checkpoint(run: Path, learner: Learner, tokenizer: Tokenizer, progress:
         write_json(folder / _CHECKSUMS, _checksums(folder))
 
     def prune() -> None:
+        remove_leftovers(run / "checkpoints")
         for step, folder in list(list_checkpoints(run).items())[:-_KEEP]:
             if step not in (progress.best_step, progress.anchor, progress.candidate):
                 remove_folder(folder)

@@ -9,7 +9,7 @@ from model import Llama
 _SCALE = 2.0  # alpha / rank. Stored adapters rely on it.
 
 
-class LoraLinear(nn.Module):
+class _LoraLinear(nn.Module):
     def __init__(self, weight: nn.Parameter, rank: int) -> None:
         super().__init__()
         self.weight = weight
@@ -29,7 +29,7 @@ def add_lora(model: Llama, rank: int, frozen_dtype: torch.dtype) -> None:
     model.tie_weights()
     for name, module in list(model.model.layers.named_modules()):
         if isinstance(module, nn.Linear) and module.bias is None:
-            model.model.layers.set_submodule(name, LoraLinear(module.weight, rank))  # type: ignore[arg-type]
+            model.model.layers.set_submodule(name, _LoraLinear(module.weight, rank))  # type: ignore[arg-type]
 
 
 def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

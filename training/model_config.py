@@ -9,8 +9,8 @@ import torch
 
 from cli import UserError
 from model import Llama, ModelConfig
+from storage import FORMAT_VERSION, read_json, write_json
 from tokenizer.codec import Tokenizer
-from training.files import FORMAT_VERSION, read_json, write_json
 
 _FORK = "crialm_fork"  # a model_type that no other runtime will mistake for LLaMA
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -73,3 +73,11 @@ def read_config(folder: Path) -> ModelConfig:
     if lacking:
         raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
     return config
+
+
+def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer, place: Path) -> None:
+    if tokenizer.vocab_size > config.vocab_size:
+        raise UserError(
+            f"{place}: the model has {config.vocab_size:,} embeddings, but the tokenizer has "
+            f"{tokenizer.vocab_size:,} pieces. Use the tokenizer that it was trained with."
+        )

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from cli import UserError, notice
+from storage import FORMAT_VERSION, read_json, write_json
 from training.distributed import rank, world_size
-from training.files import FORMAT_VERSION, read_json, write_json
 from training.learner import Blueprint, Plan
 from training.locate import RUNS, list_runs
 from training.settings import TrainSettings
@@ -33,8 +33,10 @@ def _plain(value: Any) -> Any:
     return json.loads(json.dumps(dataclasses.asdict(value), default=str))
 
 
-def read_record(folder: Path | None) -> dict[str, Any]:
-    return read_json(folder / "settings.json") if folder and (folder / "settings.json").exists() else {}
+def _read_record(folder: Path | None) -> dict[str, Any]:
+    if folder is None or not (folder / "settings.json").exists():
+        return {}
+    return read_json(folder / "settings.json", "kind", "settings", "given", "identity", "launches")
 
 
 def recall(given: _S, kind: str) -> _S:
@@ -46,7 +48,7 @@ def recall(given: _S, kind: str) -> _S:
                 f"--resume: no unfinished run under {RUNS / kind}. Name its folder with --out_dir."
             )
         folder = unfinished[-1]
-    if not (record := read_record(folder)):
+    if not (record := _read_record(folder)):
         if given.resume:
             raise UserError(f"--resume: {folder} holds no run.")
         return given
@@ -90,7 +92,7 @@ def new_record(
         "data": data_fingerprint,
         "weights": blueprint.source and weights_fingerprint(blueprint.source),
     }
-    earlier = read_record(settings.out_dir)
+    earlier = _read_record(settings.out_dir)
     causes = {
         "model": "the model's shape has changed",
         "data": f"the data ({'--data' if kind == 'sft' else '--data_dir'}) has changed",
@@ -115,6 +117,7 @@ def new_record(
         "settings": _plain(settings) | _plain(blueprint.recipe),
         "given": earlier.get("given", _plain(given)),
         "identity": identity,
+        "micro_batch": earlier.get("micro_batch"),
         "launches": [*earlier.get("launches", []), launch],
     }
 

@@ -16,12 +16,12 @@ import torch
 
 from cli import UserError, import_extra
 from corpus.rows import Data
+from storage import write_json
 from tokenizer.codec import Tokenizer
 from training.checkpoints import restore, save_checkpoint, save_final
 from training.devices import peak_flops
 from training.distributed import add_up, on_main, rank, world_size
 from training.explain import explain
-from training.files import write_json
 from training.guard import Progress, after_rollback, check_tries
 from training.learner import Learner
 from training.locate import RUNS

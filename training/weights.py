@@ -12,9 +12,9 @@ from torch import Tensor
 
 from cli import UserError
 from model import Llama
+from storage import read_json, write_json
 from tokenizer.codec import Tokenizer
 from training.distributed import copy_into
-from training.files import read_json, write_json
 from training.lora import merge
 from training.model_config import read_config, write_config
 
@@ -68,7 +68,7 @@ def _tensor_files(folder: Path, stem: str) -> list[Path]:
     if (single := folder / f"{stem}.safetensors").exists():
         return [single]
     if (index := folder / f"{stem}.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        return [folder / name for name in sorted(set(read_json(index, "weight_map")["weight_map"].values()))]
     raise UserError(f"{folder} has no {stem}.safetensors. Pickled weights are not opened: they can run code.")
 
 
@@ -108,7 +108,7 @@ def write_lora_base(folder: Path, base: Path) -> None:
 def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """A model's weights under their stock names; a LoRA checkpoint's merged into its base."""
     if (folder / "lora.json").exists():
-        lora = read_json(folder / "lora.json")
+        lora = read_json(folder / "lora.json", "base", "fingerprint")
         base = (folder / lora["base"]).resolve()
         if not base.exists() or weights_fingerprint(base) != lora["fingerprint"]:
             raise UserError(f"{folder} holds LoRA adapters for {base}, which is gone or has changed.")

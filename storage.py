@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a power cut: what is there is whole."""
+"""What all stored things share: a format version, and writing that survives a kill or a power cut."""
 
 import json
 import os
@@ -10,7 +10,11 @@ from typing import Any
 
 from cli import UserError
 
-FORMAT_VERSION = 1  # of checkpoints and run folders
+FORMAT_VERSION = 1  # of data folders, tokenizers, checkpoints and run folders
+
+
+class NewerFormatError(UserError):
+    """Written by a later release, which is not the same as damaged."""
 
 
 def _flush(path: Path) -> None:
@@ -43,6 +47,12 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def remove_leftovers(parent: Path) -> None:
+    """The scratch folders of killed processes."""
+    for scratch in parent.glob(".*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that a kill never leaves half a folder under its old name."""
     shutil.rmtree(folder.rename(_scratch(folder)))
@@ -56,16 +66,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     scratch.replace(path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, *needed: str) -> dict[str, Any]:
+    """A JSON object that has the keys `needed`, and no newer format than ours."""
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}).") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} should hold a JSON object.")
-    if content.get("format_version", 0) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format_version {content['format_version']}, and this crialm reads up to "
-            f"{FORMAT_VERSION}. Update crialm."
-        )
-    return content
+        if content.get("format_version", 0) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{path} has a newer format_version ({content['format_version']}) than this release reads "
+                f"({FORMAT_VERSION}). Upgrade crialm."
+            )
+        return content | {key: content[key] for key in needed}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged or not ours ({error!r}). Copy it, or make it, again.") from None

@@ -1,0 +1,35 @@
+"""format_1/ was written by the first release. Never regenerate it: every later release must open it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from scripts import ROOT, call
+from toys import events, series, snapshot
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, no_curves):
+    shutil.copytree(ROOT / "tests/format_1", tmp_path, dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("script, run", [("pretrain", "pretraining"), ("sft", "lora")])
+def test_a_stored_unfinished_run_opens_and_continues(script, run):
+    call("chat", "--model", run, "--prompt", "hi", "--max_new_tokens", 2)
+    call(script, "--resume", "--out_dir", run)
+    expected = json.loads(Path("loss_at_step_4.json").read_bytes())[run]
+    assert events(run, "resume")[0]["step"] == 3 and Path(run, "final").exists()
+    assert series(run, "loss")[4] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "file",
+    ["tokens/meta.json", "pretraining/settings.json", "pretraining/checkpoints/step_000003/training.json"],
+)
+def test_a_newer_format_is_refused_and_left_alone(file):
+    Path(file).write_text(json.dumps(json.loads(Path(file).read_bytes()) | {"format_version": 2}))
+    before = snapshot("pretraining/checkpoints")
+    with pytest.raises(SystemExit, match=f"{file} has a newer format_version.*Upgrade"):
+        call("pretrain", "--resume", "--out_dir", "pretraining")
+    assert snapshot("pretraining/checkpoints") == before
