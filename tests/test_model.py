@@ -7,12 +7,11 @@ from toys import CPU, random_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from model import PRESETS, KVCache, Llama, ModelConfig
-from training import loss as loss_module
 from training.loss import ChunkedLoss
 
 
-def chunked(where, targets, scale=1.0, slice_logits=2**20):
-    return ChunkedLoss(where, targets, torch.tensor(scale), torch.float32, slice_logits)
+def chunked(where, targets, scale=1.0, chunking=(256, 2**20)):
+    return ChunkedLoss(where, targets, torch.tensor(scale), torch.float32, *chunking)
 
 
 def gradients(model):
@@ -58,14 +57,15 @@ def test_logits_and_gradients_match_transformers(kv_heads, tied, recompute):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_chunked_loss_matches_plain_cross_entropy(seed, monkeypatch):
+def test_chunked_loss_matches_plain_cross_entropy(seed):
     torch.manual_seed(seed)
-    monkeypatch.setattr(loss_module, "_CHUNK_ROWS", int(torch.randint(1, 70, ())))
     hidden, weight = torch.randn(3, 20, 16, requires_grad=True), torch.randn(53, 16, requires_grad=True)
     where = torch.randperm(60)[: (0, 1, 60, 7, 33, 59, 12, 45)[seed]].sort().values
     targets = torch.randint(53, where.shape)
     plain = F.cross_entropy((hidden @ weight.T).flatten(0, 1)[where], targets, reduction="sum")
-    loss = chunked(where, targets, scale=0.25, slice_logits=int(torch.randint(1, 900, ())))
+    loss = chunked(
+        where, targets, scale=0.25, chunking=[int(torch.randint(1, most, ())) for most in (70, 900)]
+    )
     ours = loss(hidden, weight)
     torch.testing.assert_close(ours.float(), plain)
     expected = torch.autograd.grad(plain * 0.5, (hidden, weight))

@@ -119,7 +119,7 @@ def test_early_gradients_carry_the_fp16_loss_scale():
         torch.zeros(2001, 16, requires_grad=True),
         torch.arange(8),
     )
-    ChunkedLoss(targets, targets, torch.tensor(2.0**16 / 1e6), torch.float16, 2**20)(
+    ChunkedLoss(targets, targets, torch.tensor(2.0**16 / 1e6), torch.float16, 256, 2**20)(
         hidden, weight
     ).backward()
     expected = hidden[0].sum(0) / 2001 * 2**16 / 1e6

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_ROWS = 2048  # enough to keep the matrix products efficient
-# The loss is taken over slices of a chunk: on a CPU they stay in cache, on a card they bound the fp32 copies.
-SLICE_LOGITS = {"cpu": 2**20, "cuda": 2**25}
+# By device: the rows in a chunk's matrix products, and the logits in each slice of it that the loss takes.
+# On a CPU both should stay in cache. A card needs large products, and the slices bound its fp32 copies.
+CHUNKING = {"cpu": (256, 2**20), "cuda": (2048, 2**25)}
 
 
 def _chunk_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -37,6 +37,7 @@ class ChunkedLoss:
     targets: Tensor  # (N,)
     scale: Tensor
     dtype: torch.dtype
+    chunk_rows: int
     slice_logits: int
     differentiate: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = loss_and_gradient
 
@@ -56,10 +57,10 @@ class _EarlyGradients(torch.autograd.Function):
         weight = weight.to(job.dtype)
         if job.dtype != torch.float32 and vocab % 8:  # tensor cores need aligned rows; the added logits are 0
             weight = F.pad(weight, (0, 0, 0, -vocab % 8))
-        buffer = hidden.new_empty(min(len(hidden), _CHUNK_ROWS), len(weight))
+        buffer = hidden.new_empty(min(len(hidden), job.chunk_rows), len(weight))
         total = hidden.new_zeros((), dtype=torch.float64)
-        for start in range(0, len(hidden), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
+        for start in range(0, len(hidden), job.chunk_rows):
+            rows = slice(start, start + job.chunk_rows)
             chunk = torch.mm(hidden[rows], weight.T, out=buffer[: len(hidden[rows])])
             slices = -(-len(chunk) // max(1, job.slice_logits // vocab))
             pairs = zip(

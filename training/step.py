@@ -13,7 +13,7 @@ from corpus.rows import Rows
 from training.batches import Loader, MicroBatch, micro_batches
 from training.distributed import add_up, local, rank, world_size
 from training.learner import Learner
-from training.loss import SLICE_LOGITS, ChunkedLoss
+from training.loss import CHUNKING, ChunkedLoss
 from training.recipe import MAX_GRAD_NORM
 
 _SCALE_GROWTH_INTERVAL = 1000
@@ -41,7 +41,7 @@ def _loss_sum(learner: Learner, batch: MicroBatch, scale: float, kind: str) -> T
     )
     positions = None if batch.positions is None else batch.positions.to(device, non_blocking=True)
     factor = torch.full((), scale, device=device)
-    loss = ChunkedLoss(where, targets, factor, dtype, SLICE_LOGITS[kind], learner.differentiate)
+    loss = ChunkedLoss(where, targets, factor, dtype, *CHUNKING[kind], learner.differentiate)
     # Autocast's cache would keep a 16-bit copy of every weight, also under recomputation.
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
         return learner.forward(inputs, positions, loss=loss)
