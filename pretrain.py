@@ -112,7 +112,7 @@ def _same_tokenizer(source: Path, tokenizer: Tokenizer, folder: Path) -> Tokeniz
 def _pretrain(given: Settings) -> None:
     settings, lines = recall(given, "pretrain"), []
     refuse_if_live(settings.out_dir)
-    source = find_model(settings.init_from) if settings.init_from else None
+    source = find_model(settings.init_from, None, not settings.dry_run) if settings.init_from else None
     config, stage = _model_config(settings, source), "tune" if source else "pretrain"
     names = settings.data_dir or ((_DEFAULT_DATA,) if Path(_DEFAULT_DATA).exists() else ())
     if settings.dry_run and (settings.vocab_size or not names):  # plan for a large corpus
@@ -146,14 +146,14 @@ def _pretrain(given: Settings) -> None:
     repeats = data.train.repeats(recipe.max_steps * recipe.total_batch_size)  # type: ignore[attr-defined]
     lines += [f"{name} will be read {times:.2f} times" for name, times in repeats.items()]
     blueprint = Blueprint(config, recipe, settings.seed, source)
+    if settings.dry_run:
+        print(*lines, *fit(settings, blueprint)[1], sep="\n")
+        return
     settings = replace(settings, data_dir=tuple(map(str, folders)), init_from=str(source) if source else None)
     record = new_record("pretrain", given, settings, blueprint, data.fingerprint)
     if already_finished(settings):
         return
     plan, memory_lines = fit(settings, blueprint, record["micro_batch"])
-    if settings.dry_run:
-        print(*lines, *memory_lines, sep="\n")
-        return
     with open_run(settings, record, data, tokenizer, lines + memory_lines) as run:
         _train(settings, run, build_learner(blueprint, plan))
 

@@ -12,7 +12,7 @@ from training.distributed import process_group
 from training.fit import fit
 from training.guard import advance, find_divergence
 from training.learner import Blueprint, Learner, build_learner
-from training.locate import find_model
+from training.locate import find_model, list_runs
 from training.model_config import check_vocabulary, read_config
 from training.recipe import choose_recipe, row_length
 from training.record import new_record, recall
@@ -68,18 +68,22 @@ def _blueprint(settings: Settings, config: ModelConfig, rows: int) -> Blueprint:
     return Blueprint(config, recipe, settings.seed, packed=True, lora_rank=settings.lora_rank)
 
 
+def _planned_config(settings: Settings) -> ModelConfig:
+    """For a dry run: the preset, or the model that a real run would take, or else base."""
+    if settings.preset or not (settings.init_from or list_runs("pretrain", finished=True)):
+        config = ModelConfig(vocab_size=32_000, **PRESETS[settings.preset or "base"])
+    else:
+        config = read_config(find_model(settings.init_from, "pretrain", download_weights=False))
+    return replace(config, vocab_size=settings.vocab_size or config.vocab_size)
+
+
 def _fine_tune(given: Settings) -> None:
     settings = recall(given, "sft")
     refuse_if_live(settings.out_dir)
     if settings.preset and not settings.dry_run:
         raise UserError("--preset goes with --dry_run here. A real run takes its shape from --init_from.")
     if settings.dry_run:
-        if settings.preset:
-            config = ModelConfig(vocab_size=32_000, **PRESETS[settings.preset])
-        else:
-            config = read_config(find_model(settings.init_from, "pretrain"))
-        config = replace(config, vocab_size=settings.vocab_size or config.vocab_size)
-        print(*fit(settings, _blueprint(settings, config, rows=10**5))[1], sep="\n")
+        print(*fit(settings, _blueprint(settings, _planned_config(settings), rows=10**5))[1], sep="\n")
         return
 
     source = find_model(settings.init_from, "pretrain")

@@ -104,13 +104,13 @@ def test_sigkill_leaves_no_lock_and_a_torn_line_harms_no_other(toy, kind):
 @both
 def test_the_printed_command_continues_and_so_does_resume_alone(toy, kind, capsys):
     for name in ("a", "b"):
-        interrupt(toy, kind, f"out/{kind}/{name} 甲")
+        interrupt(toy, kind, f"out/{name} 甲")
     printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert printed[:2] == ["python", f"{kind}.py"]
     call(kind, *printed[2:])
-    assert not Path(f"out/{kind}/a 甲/final").exists()
+    assert not Path("out/a 甲/final").exists()
     call(kind, "--resume")
-    assert_identical(f"out/{kind}/a 甲", f"out/{kind}/b 甲")
+    assert_identical("out/a 甲", "out/b 甲")
     with pytest.raises(SystemExit, match="no unfinished run"):
         call(kind, "--resume")
 

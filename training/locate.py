@@ -1,20 +1,25 @@
 """From what a user typed, or left out, to a run folder or a model folder."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from cli import UserError, import_extra, notice
+from storage import read_json
 
 RUNS = Path("out")
-_HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "tokenizer.model"]  # data only, never code or pickles
+_HUB_FILES = ["*.json", "*.jinja", "tokenizer.model"]  # with safetensors: data only, never code or pickles
 
 
-def list_runs(kind: str, finished: bool) -> list[Path]:
-    """Runs under out/<kind>/, the most recently active last."""
-    folders = [path.parent for path in RUNS.glob(f"{kind}/*/settings.json")]
-    marker = "final" if finished else "settings.json"
-    chosen = [folder for folder in folders if (folder / "final").exists() == finished]
-    return sorted(chosen, key=lambda folder: ((folder / marker).stat().st_mtime_ns, folder.name))
+def list_runs(kind: str | None, finished: bool) -> list[Path]:
+    """The runs of pretrain, sft or (None) either under out/, the most recently active last."""
+    runs = []
+    for record in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
+        final = record.with_name("final")
+        with suppress(UserError):  # one damaged run must not hide the others
+            if final.exists() == finished and kind in (None, read_json(record, "kind")["kind"]):
+                runs.append(((final if finished else record).stat().st_mtime_ns, record.parent))
+    return [folder for _, folder in sorted(runs)]
 
 
 def list_checkpoints(run: Path) -> dict[int, Path]:
@@ -23,13 +28,13 @@ def list_checkpoints(run: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), run / "checkpoints" / name[0]) for name in names if name))
 
 
-def find_model(name: str | None, kind: str = "*") -> Path:
+def find_model(name: str | None, kind: str | None = None, download_weights: bool = True) -> Path:
     """The folder with the weights of a run, a checkpoint or a hub model; by default the newest run's."""
     if name is None:
         runs = list_runs(kind, finished=True)
         if not runs:
             raise UserError(
-                f"no finished run under {RUNS / kind}. Run pretrain.py first, or name a model "
+                f"no finished run under {RUNS}/. Run pretrain.py first, or name a model "
                 "(--init_from in the trainers, --model elsewhere)."
             )
         notice(f"using the newest finished run, {runs[-1]}")
@@ -50,7 +55,9 @@ def find_model(name: str | None, kind: str = "*") -> Path:
         raise UserError(f"{folder}: no such folder.")
     hub = import_extra("huggingface_hub", "hub")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=_HUB_FILES))
+        return Path(
+            hub.snapshot_download(name, allow_patterns=_HUB_FILES + ["*.safetensors"] * download_weights)
+        )
     except Exception as error:  # the hub's errors have no common base
         raise UserError(
             f"{name} is not a folder, and the hub did not give it ({type(error).__name__})."

@@ -44,9 +44,7 @@ def recall(given: _S, kind: str) -> _S:
     folder = given.out_dir
     if given.resume and folder is None:
         if not (unfinished := list_runs(kind, finished=False)):
-            raise UserError(
-                f"--resume: no unfinished run under {RUNS / kind}. Name its folder with --out_dir."
-            )
+            raise UserError(f"--resume: no unfinished run under {RUNS}/. Name its folder with --out_dir.")
         folder = unfinished[-1]
     if not (record := _read_record(folder)):
         if given.resume:
