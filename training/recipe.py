@@ -21,10 +21,10 @@ _TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
 _RATES = {
     ("pretrain", "muon"): (1e-2, 0.75),
     ("pretrain", "adamw"): (2e-3, 0.75),
-    ("tune", "muon"): (2e-3, 1.25),
-    ("tune", "adamw"): (2e-3, 1.25),
-    ("lora", "muon"): (2e-3, 0.75),
-    ("lora", "adamw"): (2e-3, 0.75),
+    ("tune", "muon"): (6e-3, 1.5),
+    ("tune", "adamw"): (6e-3, 1.5),
+    ("lora", "muon"): (2e-2, 1.0),
+    ("lora", "adamw"): (1e-2, 1.0),
 }
 _OPTIMIZERS = {"pretrain": "muon", "tune": "muon", "lora": "adamw"}
 
