@@ -19,7 +19,7 @@ _LONGEST_DEFAULT_ROW = 2048
 _TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
 # Peak rates at width 128, and the power of the width by which they fall.
 _RATES = {
-    ("pretrain", "muon"): (1e-2, 0.75),
+    ("pretrain", "muon"): (5.5e-3, 0.75),
     ("pretrain", "adamw"): (2e-3, 0.75),
     ("tune", "muon"): (6e-3, 1.5),
     ("tune", "adamw"): (6e-3, 1.5),
@@ -94,11 +94,15 @@ def choose_recipe(
     optimizer = settings.optimizer or _OPTIMIZERS[stage]
     rate, power = _RATES[stage, optimizer]
     rate *= min(1.0, 128 / config.hidden_size) ** power
+    steps = settings.max_steps or math.ceil(rows * epochs / total)
+    muon_from_scratch = (stage, optimizer) == ("pretrain", "muon")
+    if muon_from_scratch:  # few, large updates bear a higher rate; the default batch gives a factor near 1
+        rate *= min(2.0, max(0.5, math.sqrt(total * length / steps) / 2))
     return Recipe(
         max_seq_len=length,
         total_batch_size=total,
-        max_steps=settings.max_steps or math.ceil(rows * epochs / total),
+        max_steps=steps,
         optimizer=optimizer,
         learning_rate=settings.learning_rate or float(f"{rate:.2g}"),
-        adamw_factor=_ADAMW_FACTOR if (stage, optimizer) == ("pretrain", "muon") else 1.0,
+        adamw_factor=_ADAMW_FACTOR if muon_from_scratch else 1.0,
     )
