@@ -21,6 +21,11 @@ def notice(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def command(script: str) -> str:
+    """How this user runs one of our scripts, for messages that say what to type."""
+    return f"crialm {script}" if "crialm.launcher" in sys.modules else f"python {script}.py"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that installs it."""
     try:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tyro
 
-from cli import UserError, launch
+from cli import UserError, command, launch
 from corpus.files import find_files
 from corpus.prepare import Recipe, prepare
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
@@ -63,7 +63,8 @@ def main(settings: Settings) -> None:
         f"vocabulary of {meta['vocab_size']:,}"
     )
     found_unasked = out_dir == (_DEFAULT_DIR if _DEFAULT_DIR.exists() else SAMPLE_DIR)
-    print("next: python pretrain.py" + ("" if found_unasked else f" --data_dir {shlex.quote(str(out_dir))}"))
+    flag = "" if found_unasked else f" --data_dir {shlex.quote(str(out_dir))}"
+    print(f"next: {command('pretrain')}{flag}")
 
 
 def _print_table(meta: dict[str, Any], most: int = 20) -> None:

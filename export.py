@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from cli import UserError, launch
+from cli import UserError, command, launch
 from inference.gguf_file import write_gguf
 from inference.opening import open_folder
 from inference.pth import load_pth
@@ -70,8 +70,8 @@ def main(settings: Settings) -> None:
             save_model(draft, model, tokenizer)
         _refuse_existing(out)
         draft.rename(out)
-    command = "llama-cli -m" if kind == "gguf" else "python chat.py --model"
-    print(f"Wrote {out} ({dtype}). Next: {command} {shlex.quote(str(out))}")
+    runner = "llama-cli -m" if kind == "gguf" else f"{command('chat')} --model"
+    print(f"Wrote {out} ({dtype}). Next: {runner} {shlex.quote(str(out))}")
 
 
 def _open(settings: Settings, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:

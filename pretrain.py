@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cli import UserError, launch
+from cli import UserError, command, launch
 from corpus.pretraining import count_tokens, load_pretraining
 from corpus.sample import prepare_sample
 from model import PRESETS, ModelConfig
@@ -104,7 +104,7 @@ def _same_tokenizer(source: Path, tokenizer: Tokenizer, folder: Path) -> Tokeniz
     if own.fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{folder} was made with another tokenizer than {source}'s. "
-            f"Prepare it again: python data_process.py ... --tokenizer {source}"
+            f"Prepare it again: {command('data_process')} ... --tokenizer {source}"
         )
     return own
 
@@ -122,9 +122,8 @@ def _pretrain(given: Settings) -> None:
 
     folders = [Path(name) for name in names] or [prepare_sample()]
     if not names:
-        lines.append(
-            f"{_DEFAULT_DATA} is absent, so this trains on the sample. For your own text, see data_process.py"
-        )
+        lines.append(f"{_DEFAULT_DATA} is absent (data_process.py makes it), so this trains on the sample")
+        lines.append("the sample is small enough to be learnt by heart, so expect a high val_loss")
     if source is None and settings.preset is None:
         preset, reason = choose_preset(count_tokens(folders))
         lines.append(f"preset {preset}: {reason}")

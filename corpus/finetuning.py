@@ -104,15 +104,13 @@ def show_conversations(
 ) -> str:
     """The first conversations as the model sees them, with each stretch marked as masked or trained."""
     paths = find_files(files, plain_text=False)
-    lines = []
-    for place, ids, trained in islice(
-        _encode(paths, Reader(encoding, skip_bad_records), tokenizer, length), count
-    ):
+    lines, reader = [], Reader(encoding, skip_bad_records)
+    for place, ids, trained in islice(_encode(paths, reader, tokenizer, length), count):
         lines.append(f"{place}: {len(ids)} tokens, {sum(trained)} trained")
         for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda token: token[1]):
             text = _spell(tokenizer, [token for token, _ in run])
             lines.append(f"  {'trained' if is_trained else 'masked '}  {text!r}")
-    return "\n".join(lines)
+    return "\n".join(lines + [f"so far, {reason}: {number:,}" for reason, number in reader.counts.items()])
 
 
 def _spell(tokenizer: Tokenizer, ids: list[int]) -> str:

@@ -85,7 +85,7 @@ def _nothing_found(files: Sequence[Path], skipped: dict[str, int]) -> UserError:
     dropped = "".join(f"; {reason}: {count:,}" for reason, count in skipped.items())
     return UserError(
         f"{place}: found 0 tokens{dropped}. At least 2 are needed here, and pretraining needs "
-        "--max_seq_len + 1. Bring files that hold text."
+        "--max_seq_len + 1. Bring files that hold text, in UTF-8 or with --encoding."
     )
 
 

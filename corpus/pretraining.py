@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cli import UserError
+from cli import UserError, command
 from corpus.mixing import Mix
 from corpus.rows import IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
@@ -78,7 +78,7 @@ def load_pretraining(
 
 def count_tokens(folders: Sequence[Path]) -> int:
     """Training tokens, from sizes alone. Bare files are taken to hold two bytes a token."""
-    return sum(span.stop - span.start for folder in folders for span in _splits(folder, 2)[0])
+    return sum(span.stop - span.start for folder in folders for span in _splits(folder, None)[0])
 
 
 def _shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
@@ -114,11 +114,11 @@ def _bare_files(folder: Path) -> list[Path]:
     files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
     if not files:
         cause = "holds no meta.json and no .bin files" if folder.exists() else "does not exist"
-        raise UserError(f"{folder} {cause}. Make a data folder with: python data_process.py YOUR_FILES")
+        raise UserError(f"{folder} {cause}. Make a data folder with: {command('data_process')} YOUR_FILES")
     return [path for path in files if not path.name.startswith(".")]
 
 
-def _splits(folder: Path, bare_width: int) -> tuple[list[Span], list[Span]]:
+def _splits(folder: Path, bare_width: int | None) -> tuple[list[Span], list[Span]]:
     """A folder's training and validation spans, checked against the files' sizes."""
     train: list[Span] = []
     validation: list[Span] = []
@@ -134,9 +134,12 @@ def _splits(folder: Path, bare_width: int) -> tuple[list[Span], list[Span]]:
             (validation if name.startswith("val") else train).append(Span(path, 0, tokens))
         return train, validation
     for path in _bare_files(folder):
-        tokens, odd = divmod(path.stat().st_size, bare_width)
+        tokens, odd = divmod(path.stat().st_size, bare_width or 2)
         if odd:
-            raise UserError(f"{path} ends in the middle of a {bare_width}-byte token. Copy it again.")
+            raise UserError(f"{path} ends in the middle of a token. Copy it again.")
+        head = np.fromfile(path, "<u2", 1024)
+        if bare_width == 2 and len(head) == 1024 and head[::2].any() and not head[1::2].any():
+            raise UserError(f"{path} holds ids wider than this tokenizer's 2 bytes. Save them as uint16.")
         edge = tokens - min(tokens // 100, _MOST_HELD_OUT)
         train.append(Span(path, 0, edge))
         validation.append(Span(path, edge, tokens))

@@ -43,7 +43,7 @@ def undecodable(text: str) -> BadRecord | None:
 
 
 def wrong_encoding() -> BadRecord:
-    remedy = "Save the file as UTF-8, or name its encoding with --encoding (such as gb18030 or utf-16)"
+    remedy = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
     return BadRecord("cannot be decoded as text", remedy=remedy)
 
 

@@ -23,14 +23,13 @@ _CHAT_SHAPES: list[tuple[set[str], Callable[[_Fields], list[Message]]]] = [
     ({"conversations"}, lambda r: _turns(r["conversations"])),  # ShareGPT, minimind
     ({"conversation"}, lambda r: _turns(r["conversation"])),  # Firefly, DISC-Med
     ({"instruction", "output"}, lambda r: _alpaca(r)),  # Alpaca, BELLE
-    (
-        {"instruction", "response"},
-        lambda r: _pair(_join(r["instruction"], _context(r)), r["response"]),
-    ),  # Dolly
-    ({"prompt", "answer"}, lambda r: _pair(r["prompt"], r["answer"])),  # baby-llama2-chinese
-    ({"prompt", "response"}, lambda r: _pair(r["prompt"], r["response"])),
-    ({"prompt", "completion"}, lambda r: _pair(r["prompt"], r["completion"])),
-    ({"question", "answer"}, lambda r: _pair(r["question"], r["answer"])),
+    ({"instruction", "response"}, lambda r: _asked(r, "instruction", "response")),  # Dolly
+    ({"prompt", "answer"}, lambda r: _asked(r, "prompt", "answer")),  # baby-llama2-chinese
+    ({"prompt", "response"}, lambda r: _asked(r, "prompt", "response")),
+    ({"prompt", "completion"}, lambda r: _asked(r, "prompt", "completion")),
+    ({"prompt", "output"}, lambda r: _asked(r, "prompt", "output")),
+    ({"question", "answer"}, lambda r: _asked(r, "question", "answer")),
+    ({"question", "response"}, lambda r: _asked(r, "question", "response")),  # OpenOrca
     ({"input", "target"}, lambda r: _pair(r["input"], r["target"])),
     ({"input", "output"}, lambda r: _pair(r["input"], r["output"])),
     ({"data"}, lambda r: _turns(r["data"])),  # HuatuoGPT
@@ -109,8 +108,14 @@ def _sections(record: _Fields) -> list[str]:
     ]
 
 
-def _context(record: _Fields) -> Any:
-    return record.get("context") or record.get("input")
+def _context(record: _Fields) -> str:
+    return _join(record.get("context"), record.get("input"))
+
+
+def _asked(record: _Fields, prompt: str, answer: str) -> list[Message]:
+    """A passage given beside the prompt joins it: the answer may rest on it."""
+    context = _context(record)
+    return _pair(_join(record[prompt], context) if context else record[prompt], record[answer])
 
 
 def _pair(prompt: Any, answer: Any) -> list[Message]:
@@ -124,7 +129,7 @@ def _past_pair(pair: Any) -> list[Message]:
 
 
 def _alpaca(record: _Fields) -> list[Message]:
-    prompt = _join(record["instruction"], record.get("input"))
+    prompt = _join(record["instruction"], _context(record))
     if not (prompt.lstrip().startswith("Human:") and prompt.rstrip().endswith("Assistant:")):
         return _pair(prompt, record["output"])
     # BELLE's multi-turn set: the history lies in the instruction, and ends where the answer starts.

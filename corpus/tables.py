@@ -47,11 +47,10 @@ def parse_table(
             cells = next(rows)
         except StopIteration:
             return
-        except csv.Error as error:
-            yield (
-                place,
-                BadRecord("a quote is misplaced", str(error), 'Quote the cell and double each " in it'),
-            )
+        except csv.Error:
+            remedy = 'Quote the cell and double each " in it'
+            for lost in range(line, skip + rows.line_num):  # an open quote swallows the lines after it
+                yield Place(path, lost + 1), BadRecord("a quote is misplaced", remedy=remedy)
             continue
         if fault := undecodable("".join(cells)):
             yield place, fault
@@ -76,6 +75,13 @@ def _first_row(lines: Sequence[str], separator: str) -> list[str]:
     return []
 
 
+def _is_title(names: list[str], rest: list[str], headers: Sequence[set[str]]) -> bool:
+    """A lone word such as "Content" is a title if a wider header follows it."""
+    following = (set(_names(_first_row(rest, separator))) - {""} for separator in _SEPARATORS)
+    wider = any(len(row) > 1 and header <= row for row in following for header in headers)
+    return len(set(names) - {""}) == 1 and wider
+
+
 def _find_header(
     path: Path, head: list[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
 ) -> tuple[int, str, list[str]]:
@@ -86,7 +92,7 @@ def _find_header(
             known = [name for header in headers if header <= set(names) for name in header]
             if twice := [name for name in known if names.count(name) > 1]:
                 raise UserError(f"{Place(path, number)}: two columns are named {twice[0]!r}. Rename one.")
-            if known:
+            if known and not _is_title(names, head[number:], headers):
                 # A single column has no separator, so its commas need no quotes.
                 return number, separator if len(names) > 1 else "\x1f", names
     for separator in _SEPARATORS:

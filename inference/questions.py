@@ -13,6 +13,7 @@ from corpus.records import BadRecord, undecodable
 
 HEADERS = [{"question", "a", "b"}, {"question", "choices"}, {"question", "options"}]
 COLUMNS = ["question", "a", "b", "c", "d", "answer"]  # MMLU's own files have no header
+_REMEDY = "Name the columns question, A, B, C, D and answer"
 _LETTERS = "abcdefghij"
 
 
@@ -29,8 +30,7 @@ class Question(NamedTuple):
 
 
 def read_questions(reader: Reader, path: Path) -> Iterator[Question]:
-    remedy = "Name the columns question, A, B, C, D and answer"
-    for place, record in reader.records(path, HEADERS, COLUMNS, remedy):
+    for place, record in reader.records(path, HEADERS, COLUMNS, _REMEDY):
         try:
             yield to_question(record)
         except BadRecord as error:
@@ -56,6 +56,8 @@ def to_question(record: dict[str, Any]) -> Question:
         keys |= {spelling: index for index in range(len(choices)) for spelling in (f"{index}", f"{index}.0")}
     if not answer:
         raise BadRecord("no answer", remedy="Use a split that has answers, such as C-Eval's val")
+    if answer == "answer":  # a header that we do not know, read as a question
+        raise BadRecord("the header is not known", remedy=_REMEDY)
     if answer not in keys:
         wanted = "letter" if listed is None else "letter, or its index from 0"
         raise BadRecord("the answer names no choice", f"found {answer[:40]!r}", f"Give the choice's {wanted}")

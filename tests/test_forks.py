@@ -18,7 +18,8 @@ SESSION = """
 import contextlib, json, sys
 from faults import inject
 from scripts import call
-whole, cut, sft = json.loads(sys.argv[1])
+whole, cut, sft, stock = json.loads(sys.argv[1])
+call("chat", "--model", stock, "--prompt", "hi", "--max_new_tokens", 3)
 call(*whole)
 with inject(sigterm=[5]), contextlib.suppress(SystemExit):
     call(*cut)
@@ -47,7 +48,7 @@ def test_a_one_file_edit_still_trains_resumes_and_chats(toy, file, no_curves):
     fork = Path(shutil.copytree(ROOT, "fork", ignore=ignored)).resolve()
     apply(fork / file, PATCHES[file])
     commands = [toy.command("pretrain", "whole"), toy.command("pretrain", "cut")]
-    commands.append(toy.command("sft", "sft", "--init_from", "cut", steps=2))
+    commands += [toy.command("sft", "sft", "--init_from", "cut", steps=2), toy.base]
     (fork / "tests/session.py").write_text(SESSION)
     done = subprocess.run(
         [sys.executable, fork / "tests/session.py", json.dumps(commands, default=str)],

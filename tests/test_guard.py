@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -66,11 +67,16 @@ def test_timed_saves_do_not_change_where_a_rollback_lands(toy, monkeypatch):
 
 
 @both
-def test_endless_nan_stops_with_the_cause_and_no_final(toy, kind, tmp_path):
+def test_endless_nan_stops_with_the_cause_and_no_final(toy, kind, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr("training.log.draw_curves", drawn.append)
     with inject(nan_output=range(1000)), pytest.raises(SystemExit, match="NaN or infinite.*--learning_rate"):
-        toy.train(kind, "run")
-    assert len(events("run", "rollback")) == 5 and not (tmp_path / "run/final").exists()
-    assert "error: the run diverged" in (tmp_path / "run/train.log").read_text("utf-8")
+        toy.train(kind, "out/run")
+    assert len(events("out/run", "rollback")) == 5 and not (tmp_path / "out/run/final").exists()
+    assert drawn == [Path("out/run")]
+    with pytest.raises(SystemExit, match="no unfinished run"):
+        call(kind, "--resume")
+    assert "error: the run diverged" in (tmp_path / "out/run/train.log").read_text("utf-8")
 
 
 @both

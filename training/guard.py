@@ -6,7 +6,6 @@ Everything here is a function of the losses seen, never of the clock, so that a 
 import math
 from dataclasses import dataclass, field, replace
 
-from cli import UserError
 from corpus.rows import Rows
 from training.learner import Learner
 from training.step import StepResult, measure_loss
@@ -91,11 +90,12 @@ def find_divergence(progress: Progress, result: StepResult, learner: Learner, ro
     return None
 
 
-def check_tries(progress: Progress, cause: str, learner: Learner) -> None:
+def out_of_tries(progress: Progress, cause: str, learner: Learner) -> str | None:
+    """What to tell the user, if the run must be given up."""
     if progress.rollbacks < _MAX_ROLLBACKS:
-        return
+        return None
     rate = learner.blueprint.recipe.learning_rate * progress.rate_factor
-    raise UserError(
+    return (
         f"the run diverged at step {progress.step}, and {progress.rollbacks} rollbacks did not cure it: "
         f"{cause}. Start a new run with a --learning_rate well below {rate:.2g}, or none; in float16, try "
         "--dtype bfloat16 or float32. See docs/nan-and-resume.md."

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from cli import UserError, import_extra, notice
+from cli import UserError, command, import_extra, notice
 from storage import read_json
 
 RUNS = Path("out")
@@ -12,12 +12,16 @@ _HUB_FILES = ["*.json", "*.jinja", "tokenizer.model"]  # with safetensors: data 
 
 
 def list_runs(kind: str | None, finished: bool) -> list[Path]:
-    """The runs of pretrain, sft or (None) either under out/, the most recently active last."""
+    """The runs of pretrain, sft or (None) either under out/, the most recently active last.
+
+    A run that was given up as diverged is neither finished nor worth resuming.
+    """
     runs = []
     for record in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
         final = record.with_name("final")
         with suppress(UserError):  # one damaged run must not hide the others
-            if final.exists() == finished and kind in (None, read_json(record, "kind")["kind"]):
+            stored = read_json(record, "kind")
+            if final.exists() == finished and kind in (None, stored["kind"]) and not stored.get("diverged"):
                 runs.append(((final if finished else record).stat().st_mtime_ns, record.parent))
     return [folder for _, folder in sorted(runs)]
 
@@ -34,7 +38,7 @@ def find_model(name: str | None, kind: str | None = None, download_weights: bool
         runs = list_runs(kind, finished=True)
         if not runs:
             raise UserError(
-                f"no finished run under {RUNS}/. Run pretrain.py first, or name a model "
+                f"no finished run under {RUNS}/. Run {command('pretrain')} first, or name a model "
                 "(--init_from in the trainers, --model elsewhere)."
             )
         notice(f"using the newest finished run, {runs[-1]}")

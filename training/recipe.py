@@ -21,12 +21,11 @@ _TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
 _RATES = {
     ("pretrain", "muon"): (5.5e-3, 0.75),
     ("pretrain", "adamw"): (2e-3, 0.75),
-    ("tune", "muon"): (6e-3, 1.5),
-    ("tune", "adamw"): (6e-3, 1.5),
+    ("tune", "muon"): (6e-3, 1.75),
+    ("tune", "adamw"): (4e-3, 2.0),
     ("lora", "muon"): (2e-2, 1.0),
     ("lora", "adamw"): (1e-2, 1.0),
 }
-_OPTIMIZERS = {"pretrain": "muon", "tune": "muon", "lora": "adamw"}
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ def choose_preset(tokens: int) -> tuple[str, str]:
         shape = PRESETS[name]
         needed = _TOKENS_PER_WEIGHT * 12 * shape["num_hidden_layers"] * shape["hidden_size"] ** 2
         if tokens >= needed:
-            return name, f"the corpus has {tokens:,} tokens, and it calls for {needed:,}"
-    return "tiny", f"the corpus has {tokens:,} tokens, and small calls for {needed:,}"
+            return name, f"the corpus has {tokens:,} tokens, and this size is chosen from {needed:,} on"
+    return "tiny", f"the corpus has {tokens:,} tokens, and the next size, small, is chosen from {needed:,} on"
 
 
 def row_length(settings: TrainSettings, config: ModelConfig) -> int:
@@ -91,18 +90,17 @@ def choose_recipe(
         # The best batch grows as about the root of the tokens seen. A model stops gaining from more.
         tokens = min(rows * length * epochs, 1000 * config.num_hidden_layers * config.hidden_size**2)
         total = 2 ** max(2, round(math.log2(2 * tokens**0.5 / length)))
-    optimizer = settings.optimizer or _OPTIMIZERS[stage]
-    rate, power = _RATES[stage, optimizer]
+    rate, power = _RATES[stage, settings.optimizer]
     rate *= min(1.0, 128 / config.hidden_size) ** power
     steps = settings.max_steps or math.ceil(rows * epochs / total)
-    muon_from_scratch = (stage, optimizer) == ("pretrain", "muon")
+    muon_from_scratch = (stage, settings.optimizer) == ("pretrain", "muon")
     if muon_from_scratch:  # few, large updates bear a higher rate; the default batch gives a factor near 1
         rate *= min(2.0, max(0.5, math.sqrt(total * length / steps) / 2))
     return Recipe(
         max_seq_len=length,
         total_batch_size=total,
         max_steps=steps,
-        optimizer=optimizer,
+        optimizer=settings.optimizer,
         learning_rate=settings.learning_rate or float(f"{rate:.2g}"),
         adamw_factor=_ADAMW_FACTOR if muon_from_scratch else 1.0,
     )

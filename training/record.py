@@ -76,8 +76,8 @@ def recall(given: _S, kind: str) -> _S:
 def _refuse(folder: Path | None, differences: list[str]) -> None:
     if differences:
         raise UserError(
-            f"{folder} holds a different run: {'; '.join(differences)}. Choose another --out_dir, "
-            "or continue that run with its own settings and data."
+            f"{folder} holds a different run: {'; '.join(differences)}. Leave them as they were to continue "
+            f"it, or choose another --out_dir (with --init_from {folder} to build on its weights)."
         )
 
 

@@ -22,7 +22,7 @@ from training.checkpoints import restore, save_checkpoint, save_final
 from training.devices import peak_flops
 from training.distributed import add_up, on_main, rank, world_size
 from training.explain import explain
-from training.guard import Progress, after_rollback, check_tries
+from training.guard import Progress, after_rollback, out_of_tries
 from training.learner import Learner
 from training.locate import RUNS
 from training.log import Log
@@ -156,7 +156,10 @@ class Run:
         self._timed_updates, self._timed_from = 0, time.monotonic()
 
     def roll_back(self, learner: Learner, failed: Progress, cause: str) -> Progress:
-        check_tries(failed, cause, learner)
+        if verdict := out_of_tries(failed, cause, learner):
+            self.log.draw()
+            on_main(lambda: write_record(self.folder, self._record | {"diverged": True}, learner.plan))
+            raise UserError(verdict)
         progress = after_rollback(restore(self.folder, learner, self.log.say, up_to=failed.anchor), failed)
         message = f"{cause}; rolled back to step {progress.step}, passing over rows {failed.calm_position:,}"
         message += f" to {failed.position - 1:,}"

@@ -32,8 +32,8 @@ class TrainSettings:
     learning_rate: float | None = None
     """The peak rate; chosen if left out. Muon's steps are scaled to the size of AdamW's at this rate, and
     beside Muon, embeddings and norms that start from random values take four times it."""
-    optimizer: Literal["adamw", "muon"] | None = None
-    """muon trains the blocks' matrices with Muon and the rest with AdamW. Chosen if left out."""
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """muon trains the blocks' matrices with Muon and the rest with AdamW."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Of the matrix products. auto: bfloat16 on a card that has it, else float16; float32 on CPU."""
     seed: int = 0
