@@ -1,9 +1,12 @@
 """Interleaved timing, and peak memory from the allocator's own records."""
 
+import ctypes
 import itertools
+import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -31,6 +34,32 @@ def interleaved(jobs, repeats, warm_up=1):
     }
 
 
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("after", ctypes.c_size_t * 5)]
+
+
+def _peak_mapped(job):
+    """Polls glibc's count of large blocks. Needs MALLOC_MMAP_THRESHOLD_ set low when the process starts."""
+    info = ctypes.PyDLL(None).mallinfo2
+    info.restype = _MallocInfo
+    before, running = info().mapped, True
+
+    def poll():
+        peak = before
+        while running:
+            peak = max(peak, info().mapped)
+            time.sleep(0.0005)
+        return peak - before
+
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(poll)
+        try:
+            job()
+        finally:
+            running = False
+    return peak.result()
+
+
 def peak_bytes(job, device):
     """The most that tensors made during `job` held at once."""
     if device.type == "cuda":
@@ -38,6 +67,8 @@ def peak_bytes(job, device):
         before = torch.cuda.memory_allocated()
         job()
         return torch.cuda.max_memory_allocated() - before
+    if "RANK" in os.environ:  # the profiler misses what gloo's threads free
+        return _peak_mapped(job)
     with torch.profiler.profile(profile_memory=True) as profile:
         job()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -79,6 +79,7 @@ def real(shape, rows):
                 continue
             done = subprocess.run(
                 [sys.executable, *launcher, __file__, "one", command],
+                env=os.environ | ({"MALLOC_MMAP_THRESHOLD_": "32768"} if launcher else {}),
                 cwd=folder,
                 capture_output=True,
                 text=True,

@@ -76,8 +76,8 @@ def _act_like_fsdp(learner: Learner, ranks: int, accumulates: bool) -> int:
     block = _bytes(layers[0].parameters())
     block_gradients = _bytes(weight for weight in layers[0].parameters() if weight.requires_grad)
     outside_blocks = _bytes(learner.model.parameters()) - _bytes(layers.parameters())
-    # Gathered weights: those outside the blocks, this block's and the next's. Gradients on their way out.
-    return outside_blocks + 2 * block + block_gradients
+    # Gathered weights: those outside the blocks, this block's and the next's. Two blocks' gradients in transit.
+    return outside_blocks + 2 * block + 2 * block_gradients
 
 
 def trace_memory(blueprint: Blueprint, plan: Plan, ranks: int) -> Memory:
