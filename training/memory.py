@@ -76,7 +76,7 @@ def _act_like_fsdp(learner: Learner, ranks: int, accumulates: bool) -> int:
     block = _bytes(layers[0].parameters())
     block_gradients = _bytes(weight for weight in layers[0].parameters() if weight.requires_grad)
     outside_blocks = _bytes(learner.model.parameters()) - _bytes(layers.parameters())
-    # Gathered weights: those outside the blocks, this block's and the next's. Two blocks' gradients in transit.
+    # Gathered weights (those outside the blocks, this block's, the next's) and gradients in transit.
     return outside_blocks + 2 * block + 2 * block_gradients
 
 
