@@ -48,8 +48,9 @@ class Loader:
 
     def __init__(self, rows: Rows, total_batch_size: int, device: torch.device) -> None:
         self._rows, self._total, self._pin = rows, total_batch_size, device.type == "cuda"
-        # A new thread would otherwise open a context on card 0 to pin memory.
-        self._worker = ThreadPoolExecutor(1, "", torch.cuda.set_device if self._pin else None, (device,))
+        self._worker = ThreadPoolExecutor(1)
+        if self._pin:  # the thread would otherwise open a context on card 0 to pin memory
+            self._worker.submit(torch.cuda.set_device, device)
         self._ahead: dict[tuple[int, int], Future[list[MicroBatch]]] = {}
 
     def _prepare(self, position: int, size: int) -> Future[list[MicroBatch]]:
