@@ -96,7 +96,7 @@ def test_a_conversation_matches_transformers_and_stops_by_itself(tokenizer, monk
 
 def test_standard_output_holds_the_answer_alone_in_a_c_locale():
     save_taught_model(make_tokenizer("ours"), "out/sft/数据 集,v1/final")
-    Path("out/sft/数据 集,v1/settings.json").write_text("{}")
+    Path("out/sft/数据 集,v1/settings.json").write_text('{"kind": "sft"}')
     done = spawn("chat", "--prompt", QUESTIONS[0], "--temperature", 0, env={"LC_ALL": "C"})
     assert (done.returncode, done.stdout) == (0, ANSWERS[0] + "\n") and "数据 集,v1" in done.stderr
 

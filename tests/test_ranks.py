@@ -119,7 +119,8 @@ from training.distributed import from_all, process_group
 from training.step import train_step
 with process_group("cpu"):
     learner, syncs = toy_learner(length=208, batch_size=1, optimizer="muon"), []
-    learner.forward.register_comm_hook(None, lambda _, part: syncs.append(1) or allreduce_hook(None, part))
+    count_sync = lambda _, bucket: syncs.append(1) or allreduce_hook(None, bucket)
+    learner.forward.register_comm_hook(None, count_sync)
     loader = Loader(AnswerRows([2, 0, 200, 0, 7, 0, 150, 0], 208), 8, CPU)
     for update in range(1, 4):
         assert not train_step(learner, loader, 0, 0.01).skipped and len(syncs) == update
