@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # By device: the rows in a chunk's matrix products, and the logits in each slice of it that the loss takes.
-# On a CPU both should stay in cache. A card needs large products, and the slices bound its fp32 copies.
-CHUNKING = {"cpu": (256, 2**20), "cuda": (2048, 2**25)}
+# On a CPU a slice should stay in cache. On a card the slices bound the fp32 copies.
+CHUNKING = {"cpu": (512, 2**19), "cuda": (2048, 2**25)}
 
 
 def _chunk_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -55,9 +55,10 @@ class _EarlyGradients(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if training else None
         grad_weight = torch.zeros_like(weight) if training and ctx.needs_input_grad[1] else None
         weight = weight.to(job.dtype)
-        if job.dtype != torch.float32 and vocab % 8:  # tensor cores need aligned rows; the added logits are 0
-            weight = F.pad(weight, (0, 0, 0, -vocab % 8))
-        buffer = hidden.new_empty(min(len(hidden), job.chunk_rows), len(weight))
+        spare = -vocab % 16  # products run far faster when each row of logits starts on an aligned address
+        if job.dtype != torch.float32 and spare:  # tensor cores need that length too; these logits are 0
+            weight = F.pad(weight, (0, 0, 0, spare))
+        buffer = hidden.new_empty(min(len(hidden), job.chunk_rows), vocab + spare)[:, : len(weight)]
         total = hidden.new_zeros((), dtype=torch.float64)
         for start in range(0, len(hidden), job.chunk_rows):
             rows = slice(start, start + job.chunk_rows)
