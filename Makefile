@@ -1,24 +1,36 @@
-PYTHON ?= python
+# TORCH is handed to pip when an environment is first made: make demo TORCH=torch==2.13.0
+PYTHON ?= python3
+TORCH ?= torch
 
 .PHONY: demo test lint bench gpu-check
 
-demo:  # from the sample's text to an answer
-	$(PYTHON) data_process.py
-	$(PYTHON) pretrain.py --data_dir data/sample_tokens --epochs 12 --out_dir out/demo/pretrain
-	$(PYTHON) sft.py --init_from out/demo/pretrain --batch_size 8 --out_dir out/demo/sft
-	$(PYTHON) chat.py --model out/demo/sft --temperature 0 --prompt "What is a cria?"
+demo: .venv/demo.ready  # from the sample's text to an answer
+	.venv/bin/python data_process.py
+	.venv/bin/python pretrain.py --data_dir data/sample_tokens --epochs 12 --out_dir out/demo/pretrain
+	.venv/bin/python sft.py --init_from out/demo/pretrain --batch_size 8 --out_dir out/demo/sft
+	.venv/bin/python chat.py --model out/demo/sft --temperature 0 --prompt "What is a cria?"
 
-test:
-	$(PYTHON) -m pytest -q -n 2
+test: .venv/test.ready
+	.venv/bin/python -m pytest -q -n 2
 
-lint:
-	$(PYTHON) -m ruff check .
-	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy
+lint: .venv/test.ready
+	.venv/bin/python -m ruff check .
+	.venv/bin/python -m ruff format --check .
+	.venv/bin/python -m mypy
 
-bench:  # CHATS=files adds the SFT comparison on your conversations instead of the sample's
-	$(PYTHON) benchmarks/speed.py pretraining sft generation $(if $(CHATS),--chats $(CHATS))
-	$(PYTHON) benchmarks/speed.py pretraining --compile
+bench: .venv-bench/bench.ready  # apart, since litgpt holds back packages that the tests need newer
+	.venv-bench/bin/python benchmarks/speed.py pretraining sft generation $(if $(CHATS),--chats $(CHATS)) $(if $(TOKENIZER),--tokenizer $(TOKENIZER))
+	.venv-bench/bin/python benchmarks/speed.py pretraining --compile
 
-gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py
+gpu-check:  # installs nothing, so that it needs no network
+	$(if $(wildcard .venv/test.ready),.venv/bin/python,$(PYTHON)) benchmarks/gpu_check.py
+
+.venv/demo.ready: PACKAGES = -r requirements.txt
+.venv/test.ready: PACKAGES = ".[test]"
+.venv-bench/bench.ready: PACKAGES = ".[bench]"
+%.ready: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q $(TORCH)
+	$(@D)/bin/python -m pip install -q $(PACKAGES)
+	$(@D)/bin/python -m pip uninstall -qq -y crialm  # the checkout is what runs
+	touch $@
