@@ -93,7 +93,7 @@ def main():
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--rates", type=float, nargs="*", default=[3e-4, 1e-3, 2e-3, 4e-3])
-    parser.add_argument("--shares", type=float, nargs="*", default=[0.1, 0.125, 0.2, 0.35, 0.45])
+    parser.add_argument("--shares", type=float, nargs="*", default=[0.06, 0.09, 0.12, 0.2, 0.27, 0.35])
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path)
