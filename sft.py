@@ -58,7 +58,7 @@ def _train(settings: Settings, run: Run, learner: Learner) -> None:
         if last or progress.step % settings.save_interval == 0:
             run.save(learner, progress, may_roll_back_to=True)
         run.save_if_needed(learner, progress)
-    run.finish(learner)
+    run.finish(learner, "chat", "--model")
 
 
 def _blueprint(settings: Settings, config: ModelConfig, rows: int) -> Blueprint:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -27,6 +28,19 @@ def test_the_three_bare_commands_find_each_other(capsys, no_curves):
     said = capsys.readouterr().out
     assert "trains on the sample" not in said and "vocabulary 900" in said
     assert len(os.listdir("out/pretrain")) == 2
+
+
+def test_each_trainer_ends_on_a_next_command_that_works(capsys, no_curves):
+    def suggested():
+        label, python, script, *flags = shlex.split(capsys.readouterr().out.splitlines()[-1])
+        assert (label, python) == ("next:", "python")
+        return script.removesuffix(".py"), *flags
+
+    call("pretrain", "--max_steps", 1, "--out_dir", "my base")
+    assert (tune := suggested()) == ("sft", "--init_from", "my base")
+    call(*tune, "--max_steps", 1, "--out_dir", "my chat")
+    assert (talk := suggested()) == ("chat", "--model", "my chat")
+    call(*talk, "--prompt", "你好", "--max_new_tokens", 2)
 
 
 def test_eight_overfitted_pairs_come_back_exactly(toy, capsys, no_curves):

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import torch
 
-from cli import UserError, import_extra
+from cli import UserError, command, import_extra
 from corpus.rows import Data
 from storage import write_json
 from tokenizer.codec import Tokenizer
@@ -192,10 +192,11 @@ class Run:
             self.log.draw()
             raise SystemExit(128 + (self._signal or signal.SIGTERM))
 
-    def finish(self, learner: Learner) -> None:
+    def finish(self, learner: Learner, next_script: str, model_flag: str) -> None:
         self.log.draw()
         save_final(self.folder, learner, self._tokenizer)
         self.log.say(f"finished: {self.folder / 'final'}")
+        self.log.say(f"next: {command(next_script)} {model_flag} {shlex.quote(str(self.folder))}")
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT:
