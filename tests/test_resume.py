@@ -212,13 +212,13 @@ def test_large_models_are_split_over_files_that_resume_and_open_in_transformers(
 def test_a_second_launch_on_a_live_run_is_refused(toy, kind, monkeypatch):
     outcomes, finish = [], run_module.Run.finish
 
-    def launch_again(self, learner):
+    def launch_again(*args):
         before = snapshot("run")
         outcomes.append(
             subprocess.run(faults.command({}, *toy.command(kind, "run")), capture_output=True, text=True)
         )
         assert snapshot("run") == before
-        finish(self, learner)
+        finish(*args)
 
     monkeypatch.setattr(run_module.Run, "finish", launch_again)
     toy.train(kind, "run")
