@@ -53,6 +53,11 @@ def inject(only_rank=None, rows=4, **where):
             run_out_of_memory("oom_forward")
             if due("nan_gradient") and out.requires_grad:
                 out.register_hook(lambda grad: grad * torch.nan)
+            if due("huge_gradient") and out.requires_grad:
+                out.register_hook(lambda grad: grad * 1e30)
+            if due("nan_once"):
+                where["nan_once"].remove(batch)
+                out = out * torch.nan
             if due("nan_output"):
                 out = out * torch.nan
         return out

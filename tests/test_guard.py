@@ -20,7 +20,10 @@ both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 
 @both
-@pytest.mark.parametrize("fault, what", [("nan_output", "output"), ("nan_gradient", "gradient")])
+@pytest.mark.parametrize(
+    "fault, what",
+    [("nan_output", "output"), ("nan_gradient", "gradient"), ("huge_gradient", "gradient norm")],
+)
 def test_a_poisoned_batch_is_skipped_and_explained(toy, kind, fault, what):
     with inject(**{fault: [3, 7]}):
         run = toy.train(kind, "run")
@@ -32,6 +35,14 @@ def test_a_poisoned_batch_is_skipped_and_explained(toy, kind, fault, what):
     assert all(len(row["text"]) > 20 for row in report["rows"])
     assert (".bin" if kind == "pretrain" else "chats.jsonl") in report["rows"][0]["place"]
     assert (run / "final").exists()
+
+
+def test_a_nan_that_does_not_recur_blames_no_module(toy):
+    with inject(nan_once=[3]):
+        run = toy.train("pretrain", "run")
+    report = json.loads((run / "nonfinite.json").read_text("utf-8"))
+    assert (report["step"], report["module"], report["non_finite"]) == (4, None, None)
+    assert "showed no module at fault" in (run / "train.log").read_text("utf-8")
 
 
 # Adapters cannot raise an untrained toy's loss by much, since the frozen final norm bounds the logits.

@@ -31,12 +31,13 @@ def draw_curves(folder: Path) -> None:
     loss, rate, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
     for axis, key, style, label in (
         (loss, "loss", "-", "training"),
-        (loss, "val_loss", "o-g", "validation"),
+        (loss, "val_loss", "-g", "validation"),
         (rate, "lr", "-", None),
         (norm, "grad_norm", "-", None),
     ):
         if points := [(record["step"], record[key]) for record in kept if record.get(key) is not None]:
-            axis.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2, markersize=4)
+            marker = "o" if key == "val_loss" or len(points) == 1 else ""  # one point makes no line
+            axis.plot(*zip(*points, strict=True), marker + style, label=label, linewidth=1.2, markersize=4)
     for event, colour in _MARKS.items():
         if steps := [record["step"] for record in records if record.get("event") == event]:
             loss.vlines(steps, 0, 1, colour, "dotted", label=event, transform=loss.get_xaxis_transform())

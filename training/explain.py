@@ -14,8 +14,8 @@ from training.learner import Learner
 from training.step import StepResult, clear_gradients, compute_gradients
 
 
-def _first_non_finite(learner: Learner, rows: Rows, position: int) -> tuple[str, str]:
-    """The module, and whether its output or its gradient was at fault."""
+def _first_non_finite(learner: Learner, rows: Rows, position: int) -> tuple[str | None, str | None]:
+    """The module, and whether its output, its gradient or that gradient's norm was at fault."""
     found: list[tuple[str, str]] = []
 
     def check(name: str, what: str, tensor: Any) -> None:
@@ -35,14 +35,21 @@ def _first_non_finite(learner: Learner, rows: Rows, position: int) -> tuple[str,
             )
         loader = Loader(rows, learner.blueprint.recipe.total_batch_size, learner.plan.device)
         compute_gradients(learner, loader, StepResult(position, rate=0.0))
-    for name, weight in reversed(learner.trained.items()):
-        check(name.rpartition(".")[0], "gradient", weight.grad)
+    gradients = [
+        (name.rpartition(".")[0], local(weight.grad))
+        for name, weight in reversed(learner.trained.items())
+        if weight.grad is not None
+    ]
+    for name, gradient in gradients:
+        check(name, "gradient", gradient)
+    for name, gradient in gradients:  # finite values can still have a square that overflows
+        check(name, "gradient norm", gradient.norm())
     clear_gradients(learner)
     # Ranks catch NaN from each other through the gradients, so an output is the likelier origin.
     everyone = sorted(
         (pair for pairs in from_all(found) for pair in pairs), key=lambda pair: pair[1] != "output"
     )
-    return everyone[0] if everyone else ("none on replay", "gradient")
+    return everyone[0] if everyone else (None, None)
 
 
 def explain(learner: Learner, rows: Rows, tokenizer: Tokenizer, step: int, position: int) -> dict[str, Any]:

@@ -138,9 +138,12 @@ class Run:
         report = explain(learner, self.data.train, self._tokenizer, progress.step, result.position)
         path = self.folder / "nonfinite.json"
         on_main(lambda: write_json(path, report))
-        self.log.say(
-            f"  first non-finite value: the {report['non_finite']} of {report['module']}; see {path}"
-        )
+        if report["module"] is None:
+            self.log.say(f"  replaying the batch showed no module at fault; see {path}")
+        else:
+            self.log.say(
+                f"  first non-finite value: the {report['non_finite']} of {report['module']}; see {path}"
+            )
         progress.explained = True
 
     def log_validation(self, progress: Progress, losses: dict[str, float]) -> None:
