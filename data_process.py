@@ -59,7 +59,7 @@ def main(settings: Settings) -> None:
     _print_table(meta)
     held_out = sum(size for name, size in meta["shards"].items() if name.startswith("val"))
     print(
-        f"wrote {out_dir}: {meta['tokens'] - held_out:,} tokens for training, {held_out:,} for validation, "
+        f"{out_dir} holds {meta['tokens'] - held_out:,} tokens for training, {held_out:,} for validation, "
         f"vocabulary of {meta['vocab_size']:,}"
     )
     found_unasked = out_dir == (_DEFAULT_DIR if _DEFAULT_DIR.exists() else SAMPLE_DIR)

@@ -6,7 +6,7 @@ from typing import Any
 
 from cli import UserError, command, launch
 from corpus.pretraining import count_tokens, load_pretraining
-from corpus.sample import prepare_sample
+from corpus.sample import SAMPLE_DIR, prepare_sample
 from model import PRESETS, ModelConfig
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.batches import Loader
@@ -123,6 +123,7 @@ def _pretrain(given: Settings) -> None:
     folders = [Path(name) for name in names] or [prepare_sample()]
     if not names:
         lines.append(f"{_DEFAULT_DATA} is absent (data_process.py makes it), so this trains on the sample")
+    if folders == [SAMPLE_DIR]:
         lines.append("the sample is small enough to be learnt by heart, so expect a high val_loss")
     if source is None and settings.preset is None:
         preset, reason = choose_preset(count_tokens(folders))

@@ -11,10 +11,14 @@ from unittest import mock
 
 import torch
 from measure import ROOT, peak_bytes
+from plain import PEERS
 from sweep import trial
+from torch._subclasses.fake_tensor import FakeTensorMode
 
+from model import PRESETS, ModelConfig
 from training import fit
 from training.devices import GIB, pick_device
+from training.memory import _Tracker
 
 CARD = "--dry_run --memory_gb 24 --dtype bfloat16 --max_seq_len 512"
 BASE = "--preset base --vocab_size 64793 --batch_size 32 --total_batch_size 32"
@@ -30,7 +34,20 @@ TABLE = [
 ]
 
 
+def plain_peak():
+    """The plain recipe's forward and backward pass at BASE, traced as the plan is, with AdamW's state."""
+    with FakeTensorMode():
+        model, loss_of = PEERS["plain"](ModelConfig(vocab_size=64793, **PRESETS["base"]))
+        weights, ids = list(model.parameters()), torch.zeros(32, 512, dtype=torch.int64)
+        with _Tracker(weights) as passes:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = loss_of(model, ids, ids)
+            loss.backward()
+    return 3 * sum(weight.nbytes for weight in weights) + passes.peak
+
+
 def table():
+    print(f"the plain recipe, {BASE} -> peak memory: {plain_peak() / GIB:.1f} GiB")
     for command in TABLE:
         script, *flags = f"{command} {CARD}".split()
         done = subprocess.run([sys.executable, ROOT / f"{script}.py", *flags], capture_output=True, text=True)

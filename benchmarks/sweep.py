@@ -6,6 +6,7 @@
 The first argument is the script with the flags that all trials share; each later one is a trial.
 """
 
+import argparse
 import ast
 import contextlib
 import importlib
@@ -44,5 +45,9 @@ def summary(records):
 
 
 if __name__ == "__main__":
-    for change in sys.argv[2:]:
-        print(summary(trial(f"{sys.argv[1]} {change}")), change or "(as given)", flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shared")
+    parser.add_argument("trials", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+    for change in options.trials:
+        print(summary(trial(f"{options.shared} {change}")), change or "(as given)", flush=True)

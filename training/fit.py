@@ -59,7 +59,7 @@ def fit(settings: TrainSettings, blueprint: Blueprint, recorded: int | None = No
         sizes = [settings.batch_size if settings.dry_run else min(settings.batch_size, rows)]
     notes = ["--fsdp has no effect on one rank"] if settings.fsdp and ranks == 1 else []
     if sizes[0] < (settings.batch_size or 0):
-        notes.append(f"--batch_size is cut to {rows}, a rank's rows in one update; see --total_batch_size")
+        notes.append(f"--batch_size is cut to {rows}, all that one update needs; see --total_batch_size")
     for recompute in {"auto": (False, True), "on": (True,), "off": (False,)}[settings.recompute]:
         if plan := largest(sizes, recompute):
             return plan, notes + _describe(trace(blueprint, plan, ranks), blueprint, plan, ranks, budget)
