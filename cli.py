@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import shlex
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -21,9 +22,10 @@ def notice(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def command(script: str) -> str:
-    """How this user runs one of our scripts, for messages that say what to type."""
-    return f"crialm {script}" if "crialm.launcher" in sys.modules else f"python {script}.py"
+def command(script: str, *arguments: object) -> str:
+    """How this user runs one of our scripts, quoted for a shell, for messages that say what to type."""
+    program = ["crialm", script] if "crialm.launcher" in sys.modules else ["python", f"{script}.py"]
+    return shlex.join([*program, *map(str, arguments)])
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

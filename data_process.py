@@ -1,7 +1,6 @@
 """Turn your files into a tokenizer and token shards for pretrain.py. See docs/data.md."""
 
 import os
-import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -63,8 +62,8 @@ def main(settings: Settings) -> None:
         f"vocabulary of {meta['vocab_size']:,}"
     )
     found_unasked = out_dir == (_DEFAULT_DIR if _DEFAULT_DIR.exists() else SAMPLE_DIR)
-    flag = "" if found_unasked else f" --data_dir {shlex.quote(str(out_dir))}"
-    print(f"next: {command('pretrain')}{flag}")
+    flags = () if found_unasked else ("--data_dir", out_dir)
+    print(f"next: {command('pretrain', *flags)}")
 
 
 def _print_table(meta: dict[str, Any], most: int = 20) -> None:

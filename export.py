@@ -70,8 +70,8 @@ def main(settings: Settings) -> None:
             save_model(draft, model, tokenizer)
         _refuse_existing(out)
         draft.rename(out)
-    runner = "llama-cli -m" if kind == "gguf" else f"{command('chat')} --model"
-    print(f"Wrote {out} ({dtype}). Next: {runner} {shlex.quote(str(out))}")
+    runner = shlex.join(["llama-cli", "-m", str(out)]) if kind == "gguf" else command("chat", "--model", out)
+    print(f"Wrote {out} ({dtype}). Next: {runner}")
 
 
 def _open(settings: Settings, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:

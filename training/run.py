@@ -199,7 +199,7 @@ class Run:
         self.log.draw()
         save_final(self.folder, learner, self._tokenizer)
         self.log.say(f"finished: {self.folder / 'final'}")
-        self.log.say(f"next: {command(next_script)} {model_flag} {shlex.quote(str(self.folder))}")
+        self.log.say(f"next: {command(next_script, model_flag, self.folder)}")
 
     def _on_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT:
