@@ -7,10 +7,9 @@ from pathlib import Path
 
 import chat
 from cli import UserError, launch, notice
-from corpus import shapes
-from corpus.files import container, find_files
+from corpus import record_shapes as shapes
+from corpus.files import container, find_files, progress
 from corpus.pretraining import held_out_tokens, is_data_folder
-from corpus.progress import progress
 from corpus.reader import Reader
 from corpus.records import BadRecord
 from inference import questions

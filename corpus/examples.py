@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import UserError
-from corpus.conversations import PROMPT_TOO_LONG, encode_marked, fit
 from corpus.files import find_files
 from corpus.reader import Reader
-from corpus.records import Place
-from tokenizer.chat_format import Message
+from corpus.records import Context, Place
+from tokenizer.chat_format import Message, encode_chat
 from tokenizer.codec import Tokenizer
 
+PROMPT_TOO_LONG = "dropped: prompt longer than --max_seq_len"
 MAX_SEQ_LEN = 2**17  # the most that --max_seq_len takes
 # How other models spell their control tokens. Data that was exported for one of them still holds these.
 _USUAL_MARKERS = [
@@ -139,3 +139,26 @@ class Examples:
             else:
                 words.append(repr(self.tokenizer.decode(list(run))))
         return " ".join(words)
+
+
+def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
+    """Like `encode_chat`, with no loss on the answers that are only context."""
+    ids, written = encode_chat(tokenizer, messages)
+    wanted = (not isinstance(turn, Context) for turn in messages if turn.role == "assistant")
+    trained: list[bool] = []
+    for is_answer, run in groupby(written):  # each answer is one run, since a prompt lies between two
+        is_trained = is_answer and next(wanted, True)
+        trained += [is_trained for _ in run]
+    return ids, trained
+
+
+def fit(ids: list[int], trained: list[bool], length: int, counts: Counter[str]) -> int:
+    """How many of the tokens to keep: up to the last target that a sequence of `length` holds."""
+    end = min(len(ids), length + 1)  # the last token is a target only, so takes no position
+    while end and not trained[end - 1]:
+        end -= 1
+    if not end:
+        counts[PROMPT_TOO_LONG] += 1
+    elif any(trained[end:]):
+        counts["cut at --max_seq_len"] += 1
+    return end

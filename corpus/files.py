@@ -1,9 +1,13 @@
-"""Which files a user means, and the container that each name promises."""
+"""Which files a user means, the format that each name promises, and progress through them."""
 
 import glob
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from cli import UserError, notice
 
@@ -91,3 +95,17 @@ def _walk(path: Path, passed_over: list[Path], ancestors: tuple[Path, ...]) -> l
         else:
             files += _walk(child, passed_over, (*ancestors, path.resolve()))
     return files
+
+
+class _Lines(tqdm):
+    @staticmethod
+    def status_printer(file: Any) -> Callable[[str], None]:
+        return lambda line: notice(line) if line else None
+
+
+def progress(label: str, files: Sequence[Path]) -> tqdm:
+    total = sum(path.stat().st_size for path in files)
+    options = {"desc": label, "total": total, "unit": "B", "unit_scale": True, "leave": False, "smoothing": 0}
+    if sys.stderr.isatty():
+        return tqdm(**options)
+    return _Lines(**options, ncols=0, mininterval=10, maxinterval=60, delay=10)

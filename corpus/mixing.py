@@ -1,5 +1,6 @@
-"""Several sources as one stream of sequences, each at its share."""
+"""The order of the data: each source shuffled, and several mixed into one stream at their shares."""
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -85,3 +86,19 @@ class Mix:
                 return source, place.start + taken
             index -= taken
         raise AssertionError("the last source takes every index that is left")
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """The item at place `index` among `size`. Past `size` a new epoch starts, in a new order."""
+    epoch, item = divmod(index, size)
+    half = ((size - 1).bit_length() + 1) // 2
+    mask = (1 << half) - 1
+    # A Feistel network permutes range(4**half); going on until the result is below `size` permutes that.
+    while True:
+        left, right = item >> half, item & mask
+        for step in range(6):
+            noise = hashlib.blake2b(f"{key} {epoch} {step} {right}".encode(), digest_size=8).digest()
+            left, right = right, (left + int.from_bytes(noise, "little")) & mask
+        item = left << half | right
+        if item < size:
+            return item

@@ -13,13 +13,11 @@ import numpy as np
 from cli import UserError
 from corpus.duplicates import content_key
 from corpus.examples import Examples, Tokens
-from corpus.files import container, find_splits
-from corpus.folders import build_once
-from corpus.progress import progress
+from corpus.files import container, find_splits, progress
+from corpus.mixing import shuffled
 from corpus.records import Place
 from corpus.rows import IGNORE, Data, Row, Rows
-from corpus.shards import read_array
-from corpus.shuffle import shuffled
+from corpus.shards import build_once, read_array
 from storage import FORMAT_VERSION, read_json
 from tokenizer.chat_format import encode_chat
 

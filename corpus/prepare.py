@@ -14,10 +14,9 @@ import numpy as np
 
 from cli import UserError, notice
 from corpus.duplicates import Index, band_keys, content_key
-from corpus.folders import build_once
-from corpus.progress import progress
+from corpus.files import progress
 from corpus.reader import Reader, pieces
-from corpus.shards import ShardWriter, token_dtype
+from corpus.shards import ShardWriter, build_once, token_dtype
 from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 from tokenizer.pieces import PieceTokenizer

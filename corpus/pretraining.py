@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from cli import UserError, command
-from corpus.mixing import Mix
+from corpus.mixing import Mix, shuffled
 from corpus.rows import IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
-from corpus.shuffle import shuffled
 from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 

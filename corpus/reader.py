@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from cli import UserError
-from corpus import shapes
-from corpus.containers import PIECE, Parsed, ZstdStream, cut_point, parse_json, parse_parquet, parse_text
-from corpus.conversations import clean
-from corpus.fields import Fields, unfolded
+from corpus import record_shapes as shapes
+from corpus.cleaning import clean
+from corpus.file_formats import PIECE, Parsed, ZstdStream, cut_point, parse_json, parse_parquet, parse_text
 from corpus.files import container
-from corpus.records import BadRecord, Place, UnknownShape, fields_of, wrong_encoding
+from corpus.records import BadRecord, Fields, Place, UnknownShape, fields_of, unfolded, wrong_encoding
 from corpus.tables import parse_table, parse_workbook
 from tokenizer.chat_format import Message
 

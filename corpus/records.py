@@ -1,7 +1,14 @@
-"""A record, its place in a file, and the limits on it."""
+"""A record: its place in a file, its fields as text, lists and marks, and the limits on it."""
 
+import ast
+import json
+import re
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from tokenizer.chat_format import Message
 
 MAX_RECORD = 16_000_000  # characters
 MAX_NESTING = 100
@@ -60,3 +67,109 @@ def fields_of(value: Any) -> dict[str, Any]:
     if len(fields) < len(value):  # of "Text" and "text", the second is the one we know
         fields = {name: value.get(name, item) for name, item in fields.items()}
     return fields
+
+
+# A list's item and the gap after it. numpy prints no commas there, and so nor does `datasets` in a CSV.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[}\]])(\s+(?=['"{\[]))?""")
+
+
+class Fields(dict[str, Any]):
+    """`fields[name]` counts as a use, and gives None for an absent field. `get` and `in` only look."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        if "" in self:  # a column with no name. `first` returns "" to mean that no field was found
+            self["(no name)"] = self.pop("")
+        self._used: set[str] = set()
+        self._marks: set[str] = set()
+        self._inner: list[Fields] = []
+
+    def __getitem__(self, name: str) -> Any:
+        self._used.add(name)
+        return self.get(name)
+
+    def open(self, value: Any) -> "Fields":
+        """An object within this record, such as a turn."""
+        self._inner.append(Fields(fields_of(value)))
+        return self._inner[-1]
+
+    def first(self, *names: str) -> str:
+        """Which of `names` is here, if any. Parquet gives every record every column, so a null gives way."""
+        here = ""
+        for name in filter(self.__contains__, names):
+            if self.get(name) is not None:
+                return name
+            here = here or name
+        return here
+
+    def mark(self, name: str) -> bool | None:
+        """True or false, however it is spelled. None for other text, and for a field already read as text."""
+        word = "" if name in self._used else str(self.get(name)).strip().lower()
+        value = {"true": True, "yes": True, "false": False, "no": False}.get(word)
+        with suppress(ValueError):
+            value = None if word == "nan" else float(word) > 0
+        if value is not None:
+            self._marks.add(name)
+        return value
+
+    def unused(self) -> set[str]:
+        names = {name for name in self.keys() - self._used - self._marks if _holds_text(self.get(name))}
+        for inner in self._inner:
+            names |= inner.unused()
+        return names
+
+    def found(self) -> str:
+        return f"fields found: {', '.join(self)[:200] or 'none'}"
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and filled(value)
+
+
+def filled(value: Any) -> bool:
+    """False for each spelling of nothing, in JSON or in a table's cell."""
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]")
+    return bool(value) and value == value  # pandas writes a missing value as NaN
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        if undecodable(value):
+            raise BadRecord("half of a Unicode character", r"a lone escape from \ud800 to \udfff")
+        return value
+    if value is None or value != value:  # NaN
+        return ""
+    if isinstance(value, int | float | Decimal):
+        return str(value).lower()  # true and false as JSON spells them
+    raise BadRecord("a field is not text", f"found {str(value)[:40]!r}")
+
+
+def joined(*values: Any) -> str:
+    return "\n".join(filter(None, map(as_text, values)))
+
+
+def unfolded(value: Any) -> Any:
+    """The list or object that a cell spells, in JSON or in Python. Any other value comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            return json.loads(value, parse_float=Decimal, strict=False)
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            with_commas = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], value.strip())
+            return ast.literal_eval(with_commas)
+    return value
+
+
+def as_list(value: Any) -> list[Any]:
+    value = unfolded(value) if filled(value) else []
+    if not isinstance(value, list):
+        raise BadRecord("a field is not a list", f"found {str(value)[:40]!r}")
+    return value
+
+
+class Context(Message):
+    """A turn that the model reads, and is not trained to write."""
+
+    __slots__ = ()

@@ -1,15 +1,20 @@
-"""Token files: headerless ids, written in shards and read back as one stream."""
+"""Token files: headerless ids, written in shards into a folder and read back as one stream."""
 
+import errno
 import hashlib
+import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 from cli import UserError
+from storage import FORMAT_VERSION, whole_folder, write_json
 
 _SHARD_TOKENS = 1 << 28
 
@@ -97,3 +102,36 @@ class TokenStream:
                     self._ids(path, first, first + block)
                 digest.update(read_array(path, self._dtype, first, first + block).tobytes())
         return digest.hexdigest()
+
+
+def build_once(folder: Path, build: Callable[[Path], dict[str, Any]]) -> bool:
+    """Unless `folder` is finished, have `build` fill it and return its meta. Say whether it was built.
+
+    Of several processes one builds, and the others wait for it.
+    """
+    if (folder / "meta.json").exists():
+        return False
+    target = folder.resolve()
+    if os.path.ismount(target):
+        raise UserError(f"{folder} is a mount point, which cannot be replaced. Name a new folder inside it.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = target.with_name(f".{target.name}.lock")
+    with FileLock(lock):
+        try:
+            if (target / "meta.json").exists():
+                return False
+            if target.exists() and any(target.iterdir()):
+                raise UserError(f"{folder} holds other files, and is left as it is. Choose another folder.")
+            with whole_folder(target) as partial:
+                write_json(partial / "meta.json", {"format_version": FORMAT_VERSION} | build(partial))
+            return True
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise UserError(
+                f"{folder} could not be written: {error.strerror}. Nothing of it was kept. "
+                "Free some space, or use another disk."
+            ) from None
+        finally:
+            with suppress(OSError):  # filelock notices a deleted file; on Windows it deletes it itself
+                lock.unlink()

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from cli import UserError, import_extra
-from corpus.containers import Parsed
+from corpus.file_formats import Parsed
+from corpus.record_shapes import LIST_COLUMNS
 from corpus.records import MAX_RECORD, BadRecord, Place, too_large, undecodable
-from corpus.shapes import LIST_COLUMNS
 
 _SEPARATORS = ",;\t"
 _BLANK = _SEPARATORS + '" \n'

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from cli import UserError
-from corpus import shapes
-from corpus.fields import Fields, joined, unfolded
+from corpus import record_shapes as shapes
 from corpus.files import container, find_files
 from corpus.reader import Reader
-from corpus.records import BadRecord
-from corpus.turns import is_turn
+from corpus.record_shapes import is_turn
+from corpus.records import BadRecord, Fields, joined, unfolded
 
 _FIELDS = ["prompt", "question", "query", "instruction", "input", "text", "问题"]
 _REMEDY = "Name the prompt's field with --prompt_field"

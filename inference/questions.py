@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import UserError
-from corpus.fields import Fields, as_list, as_text, joined, unfolded
 from corpus.files import container
 from corpus.reader import Reader
-from corpus.records import BadRecord, Place, fields_of
+from corpus.records import BadRecord, Fields, Place, as_list, as_text, fields_of, joined, unfolded
 
 # The names of each part. To read another layout, add its names here.
 _PASSAGES = ["passage", "article", "context", "paragraph", "story", "premise", "support", "text", "ctx"]

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from cli import UserError
-from corpus.conversations import encode_marked
+from corpus.examples import encode_marked
 from corpus.pretraining import held_out_tokens
 from corpus.reader import Reader
-from corpus.turns import Context
+from corpus.records import Context
 from inference.questions import Question, read_questions
 from model import Llama
 from tokenizer.codec import Tokenizer

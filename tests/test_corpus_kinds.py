@@ -20,7 +20,7 @@ from test_corpus_reader import PAIRS, RECORDS, documents, lines, pairs, save, ta
 from cli import UserError
 from corpus.files import find_files
 from corpus.reader import Reader
-from corpus.turns import Context
+from corpus.records import Context
 
 
 def user(text="q", **more):

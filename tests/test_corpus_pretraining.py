@@ -8,10 +8,10 @@ import pytest
 
 from cli import UserError
 from corpus import shards
+from corpus.mixing import shuffled
 from corpus.prepare import Recipe, prepare
 from corpus.pretraining import count_tokens, load_pretraining
 from corpus.rows import IGNORE
-from corpus.shuffle import shuffled
 from tokenizer.train import train_tokenizer
 
 TEXTS = {

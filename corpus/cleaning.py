@@ -1,13 +1,9 @@
 """The policies that make a conversation fit to train on. Each use of one is counted."""
 
 from collections import Counter
-from itertools import groupby
 
-from corpus.turns import Context
-from tokenizer.chat_format import Message, encode_chat
-from tokenizer.codec import Tokenizer
-
-PROMPT_TOO_LONG = "dropped: prompt longer than --max_seq_len"
+from corpus.records import Context
+from tokenizer.chat_format import Message
 
 
 def clean(messages: list[Message], counts: Counter[str]) -> list[Message]:
@@ -49,26 +45,3 @@ def clean(messages: list[Message], counts: Counter[str]) -> list[Message]:
     if ending:
         counts[f"ended early at {ending}"] += 1
     return kept
-
-
-def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
-    """Like `encode_chat`, with no loss on the answers that are only context."""
-    ids, written = encode_chat(tokenizer, messages)
-    wanted = (not isinstance(turn, Context) for turn in messages if turn.role == "assistant")
-    trained: list[bool] = []
-    for is_answer, run in groupby(written):  # each answer is one run, since a prompt lies between two
-        is_trained = is_answer and next(wanted, True)
-        trained += [is_trained for _ in run]
-    return ids, trained
-
-
-def fit(ids: list[int], trained: list[bool], length: int, counts: Counter[str]) -> int:
-    """How many of the tokens to keep: up to the last target that a sequence of `length` holds."""
-    end = min(len(ids), length + 1)  # the last token is a target only, so takes no position
-    while end and not trained[end - 1]:
-        end -= 1
-    if not end:
-        counts[PROMPT_TOO_LONG] += 1
-    elif any(trained[end:]):
-        counts["cut at --max_seq_len"] += 1
-    return end

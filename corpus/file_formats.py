@@ -13,8 +13,8 @@ import ijson
 
 from cli import UserError, shell_line
 from corpus.files import container
+from corpus.record_shapes import is_turn
 from corpus.records import MAX_NESTING, MAX_RECORD, BadRecord, Place, too_deep, too_large, undecodable
-from corpus.turns import is_turn
 
 Parsed = Iterator[tuple[Place, Any]]
 
