@@ -8,12 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from cli import UserError, launch, notice
-from inference.generation import Generator, Sampling
-from inference.opening import is_only_pretrained, open_folder
-from inference.replies import Answer, continuation, fit_conversation
+from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
+from inference.opening import is_only_pretrained, open_model
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
-from training.devices import pick_device, pick_dtype
 from training.locate import find_model
 
 __all__ = ["Settings", "main"]
@@ -49,9 +47,8 @@ class Settings:
 
 def main(settings: Settings) -> None:
     _check(settings)
-    device = pick_device(settings.device)
     folder = find_model(settings.model)
-    model, tokenizer = open_folder(folder, device, pick_dtype("auto", device))
+    model, tokenizer = open_model(str(folder), settings.device)
     if not settings.raw and is_only_pretrained(folder):
         notice("This model is only pretrained, so it cannot chat yet. Pass --raw to let it continue a text.")
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
@@ -79,10 +76,9 @@ def main(settings: Settings) -> None:
 def _reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message], limit: int) -> list[Message]:
     """Print the next answer. Returns the conversation that the model still sees, with that answer."""
     messages = fit_conversation(tokenizer, messages, generator.context, limit)
-    answer = Answer(generator, tokenizer, messages, limit)
-    text = _print(answer)
-    if answer.ids[-1] not in tokenizer.chat.stop_ids:
-        cause = "--max_new_tokens" if len(answer.ids) == limit else "the end of the context"
+    text = _print(reply(generator, tokenizer, messages, limit))
+    if generator.written[-1] not in tokenizer.chat.stop_ids:
+        cause = "--max_new_tokens" if len(generator.written) == limit else "the end of the context"
         notice(f"(Cut off by {cause}.)")
     return [*messages, Message("assistant", text)]
 
@@ -109,19 +105,23 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _check(settings: Settings) -> None:
-    rules = {
-        "--temperature must be 0 or more": 0 <= settings.temperature < math.inf,
-        "--top_k must be 0 or more": settings.top_k >= 0,
-        "--top_p must be above 0 and at most 1": 0 < settings.top_p <= 1,
-        "--repetition_penalty must be above 0": 0 < settings.repetition_penalty < math.inf,
-        "--max_new_tokens must be 1 or more": settings.max_new_tokens >= 1,
-        "--seed must fit in 64 bits": abs(settings.seed or 0) < 2**63,
-        "--prompt must be UTF-8 text": not re.search("[\ud800-\udfff]", settings.prompt or ""),
-        "--system must be UTF-8 text": not re.search("[\ud800-\udfff]", settings.system or ""),
-        "--system needs the chat template, so not --raw": not (settings.system and settings.raw),
-    }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise UserError("; ".join(broken) + ".")
+    if not 0 <= settings.temperature < math.inf:
+        raise UserError("--temperature must be 0 or more.")
+    if settings.top_k < 0:
+        raise UserError("--top_k must be 0 or more.")
+    if not 0 < settings.top_p <= 1:
+        raise UserError("--top_p must be above 0 and at most 1.")
+    if not 0 < settings.repetition_penalty < math.inf:
+        raise UserError("--repetition_penalty must be above 0.")
+    if settings.max_new_tokens < 1:
+        raise UserError("--max_new_tokens must be 1 or more.")
+    if abs(settings.seed or 0) >= 2**63:
+        raise UserError("--seed must fit in 64 bits.")
+    for flag, text in (("--prompt", settings.prompt), ("--system", settings.system)):
+        if re.search("[\ud800-\udfff]", text or ""):
+            raise UserError(f"{flag} must be UTF-8 text.")
+    if settings.system and settings.raw:
+        raise UserError("--system needs the chat template, so not --raw.")
 
 
 if __name__ == "__main__":

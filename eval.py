@@ -13,10 +13,9 @@ from corpus.pretraining import held_out_tokens, is_data_folder
 from corpus.reader import Reader
 from corpus.records import BadRecord
 from inference import questions
-from inference.generation import Generator, Sampling
+from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.opening import is_only_pretrained, open_model
 from inference.prompts import read_prompts
-from inference.replies import Answer, continuation, fit_conversation
 from inference.report import Report
 from inference.scoring import score_file
 from model import Llama
@@ -126,7 +125,7 @@ def _answer(model: Llama, tokenizer: Tokenizer, prompt: str, raw: bool) -> str:
         messages = fit_conversation(tokenizer, [Message("user", prompt)], generator.context, 0)
     except UserError as error:  # the other models may have room for it
         return f"(no answer: {error})"
-    return "".join(Answer(generator, tokenizer, messages, usual.max_new_tokens))
+    return "".join(reply(generator, tokenizer, messages, usual.max_new_tokens))
 
 
 def _kind(path: Path, settings: Settings) -> str:

@@ -1,16 +1,20 @@
-"""Samples tokens one at a time, over a KV cache that outlives each answer."""
+"""Sampling over a KV cache that outlives each answer: tokens, a chat's reply, a text's continuation."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from os.path import commonprefix
 
 import torch
 
-from cli import UserError
+from cli import UserError, notice
 from model import KVCache, Llama
+from tokenizer.chat_format import Message, encode_prompt
+from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
 
 __all__ = ["Generator", "Sampling"]
+NOT_FINITE = "the model's output is not finite. Try --device cpu, or an earlier checkpoint."
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Generator:
         """`vocab_size` is the tokenizer's: a model may have more embeddings, which spell nothing."""
         weight = model.lm_head.weight
         self.context: int = model.config.max_position_embeddings
+        self.written: list[int] = []  # by the latest call of `generate`
         self._model = model
         self._vocab_size = vocab_size
         self._sampling = sampling
@@ -55,6 +60,7 @@ class Generator:
         new = prompt[len(self._cached) :]
         seen = torch.zeros(self._vocab_size, dtype=torch.bool, device=self._device)
         seen[prompt] = True
+        self.written = []
         for step in range(count):
             if len(self._cached) + len(new) > self.context:
                 new = (self._cached + new)[-self.context // 2 :]
@@ -69,33 +75,85 @@ class Generator:
                 barred[list(first_ids)] = False
                 logits = logits.masked_fill(barred, -torch.inf)
             token = self._pick(logits, seen)
+            seen[token] = True
+            self.written.append(token)
             yield token
             if token in stop_ids:
                 return
             new = [token]
 
     def _pick(self, logits: torch.Tensor, seen: torch.Tensor) -> int:
-        penalty = self._sampling.repetition_penalty
-        if penalty != 1:
+        sampling = self._sampling
+        if (penalty := sampling.repetition_penalty) != 1:
             logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         best, token = logits.max(0)
         if not best.isfinite():
-            raise UserError("the model's output is not finite. Try --device cpu, or an earlier checkpoint.")
-        if self._sampling.temperature > 0:
-            ids, odds = _candidates(logits - best, self._sampling)
-            token = ids[torch.multinomial(odds, 1, generator=self._random)]
-        if penalty != 1:
-            seen[token] = True
-        return int(token)
+            raise UserError(NOT_FINITE)
+        if sampling.temperature == 0:
+            return int(token)
+        if sampling.top_k or sampling.top_p < 1:
+            logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))  # likeliest first
+        else:
+            ids = torch.arange(len(logits), device=logits.device)
+        odds = ((logits - best) / max(sampling.temperature, 1e-30)).softmax(0)  # smaller ones are 0 in fp32
+        if sampling.top_p < 1:
+            odds[1:] *= odds.cumsum(0)[:-1] < sampling.top_p
+        return int(ids[torch.multinomial(odds, 1, generator=self._random)])
 
 
-def _candidates(logits: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor, torch.Tensor]:
-    """The ids that may be drawn, and their odds."""
-    if sampling.top_k or sampling.top_p < 1:
-        logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))  # likeliest first
-    else:
-        ids = torch.arange(len(logits), device=logits.device)
-    odds = (logits / max(sampling.temperature, 1e-30)).softmax(0)  # smaller ones are 0 in fp32
-    if sampling.top_p < 1:
-        odds[1:] *= odds.cumsum(0)[:-1] < sampling.top_p
-    return ids, odds
+def fit_conversation(
+    tokenizer: Tokenizer, messages: list[Message], context: int, limit: int
+) -> list[Message]:
+    """Drops the oldest turns until `limit` tokens, or a quarter of the context, are free for the answer."""
+    system = messages[:1] if messages[0].role == "system" else []
+    turns = messages[len(system) :]
+    room = context - min(limit, context // 4)
+    while len(turns) > 1 and len(encode_prompt(tokenizer, system + turns)) > room:
+        turns = turns[2:]
+    length = len(encode_prompt(tokenizer, system + turns))
+    if length >= context:
+        what = "this message, with --system," if system else "this message"
+        raise UserError(f"{what} takes {length:,} tokens and the context holds {context:,}. Shorten it.")
+    if dropped := len(messages) - len(system + turns):
+        notice(f"(The context is full: dropped the oldest {dropped} messages.)")
+    return system + turns
+
+
+def reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message], limit: int) -> Iterator[str]:
+    """The next answer, as it is written. `messages` must fit the context."""
+    prompt = encode_prompt(tokenizer, messages)
+    tokens = generator.generate(prompt, min(limit, generator.context - len(prompt)), tokenizer.chat.stop_ids)
+    for index, chunk in enumerate(tokenizer.decode_stream(tokens)):
+        yield chunk if index else chunk.removeprefix(tokenizer.chat.lead)
+
+
+def continuation(generator: Generator, tokenizer: Tokenizer, text: str, limit: int) -> Iterator[str]:
+    """What follows `text`, which may end in the middle of a token.
+
+    So its last token is taken back, and the model writes one that starts with that text (token healing).
+    """
+    prompt = tokenizer.encode(text)
+    if len(prompt) > generator.context:
+        notice(f"(The model sees only the last {generator.context:,} of this text's {len(prompt):,} tokens.)")
+    known = len(tokenizer.decode(prompt))  # characters
+    first_ids = []
+    if prompt:
+        first_ids = _tokens_that_start_like_the_last(tokenizer, prompt)
+        prompt.pop()
+        limit += 1
+    if tokenizer.add_bos or not prompt:
+        prompt.insert(0, tokenizer.start_id)
+    tokens = generator.generate(prompt, limit, [tokenizer.eos_id], first_ids)
+    for chunk in tokenizer.decode_stream(chain(prompt, tokens)):
+        yield chunk[known:]
+        known = max(0, known - len(chunk))
+
+
+def _tokens_that_start_like_the_last(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    # Decoded after the tokens before it, which may hold the first bytes of its character.
+    *before, last = ids[-4:]
+    ending = tokenizer.decode([*before, last])
+    if ending.endswith("\ufffd"):  # any broken character would look the same
+        return [last]
+    tokens = (token for token in range(tokenizer.vocab_size) if token not in tokenizer.controls)
+    return [token for token in tokens if tokenizer.decode([*before, token]).startswith(ending)] or [last]

@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 import chat
 import export
-from inference.generation import Generator, Sampling
+from inference.generation import Generator, Sampling, continuation
 from inference.opening import open_model
-from inference.replies import continuation
 from tokenizer.chat_format import Message, encode_prompt
 from tokenizer.codec import load_tokenizer
 from training.weights import save_model
