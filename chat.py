@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from cli import UserError, launch, notice
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
-from inference.opening import is_only_pretrained, open_model
+from inference.opening import is_only_pretrained, open_folder
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
+from training.devices import pick_device, pick_dtype
 from training.locate import find_model
 
 __all__ = ["Settings", "main"]
@@ -47,8 +48,9 @@ class Settings:
 
 def main(settings: Settings) -> None:
     _check(settings)
+    device = pick_device(settings.device)
     folder = find_model(settings.model)
-    model, tokenizer = open_model(str(folder), settings.device)
+    model, tokenizer = open_folder(folder, device, pick_dtype("auto", device))
     if not settings.raw and is_only_pretrained(folder):
         notice("This model is only pretrained, so it cannot chat yet. Pass --raw to let it continue a text.")
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
