@@ -1,12 +1,17 @@
-"""Runs that the releases wrote, in format_1/ and releases/afbfa69/runs/. Never regenerate them."""
+"""Runs that the releases wrote, in format_1/ and releases/. Never regenerate them."""
 
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from scripts import ROOT, call
+from test_own_optimizer import Awkward, Lookahead
 from toys import events, log, series, snapshot
+
+import pretrain
+from training.optimizer import OPTIMIZERS
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +39,44 @@ def test_a_half_done_run_of_the_second_release_resumes_to_that_releases_losses(s
     expected = {int(step): loss for step, loss in json.loads(Path("losses.json").read_bytes())[run].items()}
     assert series(run, "loss") == pytest.approx(expected, abs=1e-4)
     assert Path(run, "final").exists() and "reads differently" not in log(run)
+
+
+def third_release(run):
+    """Lay out its runs, and return the losses with which it went on."""
+    shutil.rmtree("lora")
+    shutil.copytree(ROOT / "tests/releases/afbfa69/runs/base", "base")
+    shutil.copy(ROOT / "tests/releases/afbfa69/runs/pairs.jsonl", ".")
+    shutil.copytree(ROOT / "tests/releases/fe75682/runs", ".", dirs_exist_ok=True)
+    return {int(step): loss for step, loss in json.loads(Path("losses.json").read_bytes())[run].items()}
+
+
+def assert_goes_on_as_released(run, expected):
+    assert {step: series(run, "loss")[step] for step in expected} == pytest.approx(expected, abs=1e-4)
+    assert Path(run, "final").exists() and "reads differently" not in log(run)
+
+
+@pytest.mark.parametrize(
+    "script, run", [("pretrain", "two_sources"), ("sft", "sft"), ("sft", "lora"), ("dpo", "dpo")]
+)
+def test_a_half_done_run_of_the_third_release_resumes_to_that_releases_losses(script, run):
+    expected = third_release(run)
+    call(script, "--resume", "--out_dir", run)
+    assert_goes_on_as_released(run, expected)
+
+
+def test_a_forks_optimizers_and_registered_state_come_back_from_the_third_release(monkeypatch):
+    def two(weights, recipe, dtype):
+        table = weights.pop("model.embed_tokens.weight")
+        return [Awkward(list(weights.values())), Lookahead([table])]
+
+    count, train = {"updates": 0}, pretrain.train
+    stateful = SimpleNamespace(state_dict=lambda: count, load_state_dict=count.update)
+    monkeypatch.setitem(OPTIMIZERS, "own", two)
+    monkeypatch.setattr(pretrain, "train", lambda run: (run.register_state("count", stateful), train(run)))
+    expected = third_release("own")
+    call("pretrain", "--resume", "--out_dir", "own")
+    assert_goes_on_as_released("own", expected)
+    assert count == {"updates": 3}
 
 
 @pytest.mark.parametrize(
