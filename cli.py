@@ -17,10 +17,6 @@ from typing import Any, TextIO, TypeVar
 
 import tyro
 
-import compat
-
-compat.install()
-
 __all__ = ["UserError", "launch"]
 
 _Settings = TypeVar("_Settings")

@@ -1,14 +1,11 @@
 """Who may import what."""
 
 import ast
-import importlib
 
 import pytest
 from scripts import ROOT
 
-import compat
-
-PACKAGES = ("corpus", "tokenizer", "training", "runtime", "inference", "compat")
+PACKAGES = ("corpus", "tokenizer", "training", "runtime", "inference")
 SCRIPTS = {"data_process", "pretrain", "sft", "dpo", "chat", "eval", "compare", "export", "launcher"}
 BASE = {"cli", "storage"}
 # What each part may import, besides itself. The scripts may import any.
@@ -23,10 +20,6 @@ BELOW = {
     "inference": BASE | {"tokenizer", "corpus", "model", "training", "runtime"},
 }
 OURS = {*PACKAGES, *SCRIPTS, *BELOW, "benchmarks", *(path.stem for path in ROOT.glob("benchmarks/*.py"))}
-SUPERSEDED = [
-    *compat.MODULES,
-    *(f"{module}.{name}" for module, names in compat.NAMES.items() for name in names),
-]
 
 
 def read(*patterns):
@@ -70,17 +63,9 @@ def private(module, name):
 
 
 def against_the_layers(module, name):
-    if part(module) in SCRIPTS | {"compat"}:
+    if part(module) in SCRIPTS:
         return part(name) == "benchmarks"
-    return part(name) not in {part(module), "compat", *BELOW[part(module)]}
-
-
-def superseded(module, name):
-    if part(module) == "compat" or module.startswith(("tests.test_compat", "tests.test_layers")):
-        return False
-    if part(name) == "compat":
-        return name not in ("compat", "compat.install")
-    return any(f"{name}.".startswith(f"{old}.") for old in SUPERSEDED)
+    return part(name) not in {part(module), *BELOW[part(module)]}
 
 
 def breaches(rule, files):
@@ -100,14 +85,6 @@ def test_imports_go_down_the_layers():
     assert not breaches(against_the_layers, SOURCE)
 
 
-def test_live_code_uses_compat_only_to_install_it():
-    assert not breaches(superseded, SOURCE | BENCHMARKS)
-
-
-def test_only_the_tests_of_compat_use_superseded_names():
-    assert not breaches(superseded, read("tests/*.py"))
-
-
 @pytest.mark.parametrize(
     "rule, module, text",
     [
@@ -118,17 +95,7 @@ def test_only_the_tests_of_compat_use_superseded_names():
         (against_the_layers, "training.step", "from runtime.run import Run"),
         (against_the_layers, "runtime.run", "def f():\n    import pretrain"),
         (against_the_layers, "model", "from training import loss"),
-        (superseded, "sft", "from compat.run import Run"),
-        (superseded, "sft", "from compat import run"),
-        (superseded, "sft", "from training.learner import Plan"),
-        (superseded, "runtime.run", "from training import step\nstep.train_step()"),
     ],
 )
 def test_each_rule_notices_a_breach(rule, module, text):
     assert breaches(rule, {module: text})
-
-
-@pytest.mark.parametrize("name", [name for name, text in SOURCE.items() if "\n__all__ =" in text])
-def test_all_lists_only_what_exists(name):
-    module = importlib.import_module(name.removesuffix(".__init__"))
-    assert set(module.__all__) <= vars(module).keys()

@@ -1,5 +1,1 @@
 """What a researcher edits: the update, the losses, the optimizers, the recipe and the batches."""
-
-import compat
-
-compat.install()

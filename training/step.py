@@ -47,7 +47,7 @@ def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> StepRes
 
     The update is redone with less memory, a lower fp16 loss scale or no compiling, if need be.
     """
-    state = run.state if hasattr(run, "state") else run.learner  # the name that released programs gave it
+    state = run.state
     result, first_scale = StepResult(run.position), state.loss_scale
     while retry := _attempt(state, run.loader, result, forward_backward):
         result.retries.append(retry)
