@@ -1,35 +1,42 @@
-"""Score models on text, chats and multiple-choice questions, and set their answers side by side."""
+"""Score models on text, chats, preference pairs and multiple-choice questions, side by side."""
 
-from contextlib import suppress
+import json
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import chat
-from cli import UserError, launch, notice
-from corpus import record_shapes as shapes
-from corpus.files import container, find_files, progress
+from cli import UserError, launch, notice, printable
+from corpus.files import find_files, progress
 from corpus.pretraining import held_out_tokens, is_data_folder
 from corpus.reader import Reader
-from corpus.records import BadRecord
-from inference import questions
+from inference.eval_data import EvalFile, read_file, read_prompts
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
+from inference.markdown import markdown_table
 from inference.opening import is_only_pretrained, open_model
-from inference.prompts import read_prompts
-from inference.report import Report
-from inference.scoring import score_file
+from inference.scoring import Score, figures, score_file
 from model import Llama
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.locate import find_model
 
 __all__ = ["Settings", "main"]
-_PEEK = 20  # records looked at to tell what a file holds
+_Column = dict[str, list[dict[str, Any]]]  # one model's results, sources and answers, as the JSON has them
+_MEASURES = {  # the table's name and format for each
+    "accuracy": ("accuracy", ".1%"),
+    "accuracy_norm": ("length-normalised", ".1%"),
+    "bits_per_byte": ("bits per byte", ".4f"),
+    "loss": ("loss", ".4f"),
+    "perplexity": ("perplexity", ",.2f"),
+}
 
 
 @dataclass
 class Settings:
-    """Score models. Each file's records show whether it holds text, chats or multiple-choice questions."""
+    """Score models. A file's field names show whether it holds text, chats, preference pairs or questions."""
 
     data: list[str] = field(default_factory=list)
     """Files, folders or globs. Of a data folder, the held-out split is scored."""
@@ -51,103 +58,121 @@ class Settings:
     """The field that holds the answer, where it is not recognised."""
     prompts: Path | None = None
     """Put these to each model: a .txt file with a prompt on each line, or records of prompts or chats."""
+    show: int | None = None
+    """Print this many questions of each file as they are scored, with the answer marked, and exit."""
 
 
 def main(settings: Settings) -> None:
     if not (settings.data or settings.prompts):
-        raise UserError("--data names no file. Give text, chat or multiple-choice files, or --prompts.")
+        raise UserError("--data names no file. Give text, chats, pairs or questions, or --prompts.")
     if settings.text_field and (settings.prompt_field or settings.answer_field):
-        raise UserError(
-            "--text_field scores text, and --prompt_field and --answer_field chats. Give one kind."
-        )
-    sources = _find_sources(_names(settings.data))
-    kinds = {path: _kind(path, settings) for paths in sources.values() for path in paths}
-    prompts = read_prompts(_reader(settings), Path(settings.prompts).expanduser()) if settings.prompts else []
-    folders = {name: find_model(name) for name in _names(settings.model)}
-    if not folders:
-        newest = find_model(None)
-        folders = {str(newest.parent): newest}
-    for folder in folders.values():  # a refusal should not wait until the other models are scored
-        for path in filter(is_data_folder, kinds):
-            held_out_tokens(path, load_tokenizer(folder))
+        raise UserError("--text_field scores text, --prompt_field and --answer_field chats. Give one kind.")
+    sources = {name: _files_of(name) for name in _names(settings.data)}
+    paths = {path.resolve(): path for named in sources.values() for path in named}  # each file once
+    files = [read_file(_reader(settings), path) for path in paths.values()]
+    if settings.show is not None:
+        return _show([file for file in files if file.kind == "choice"], settings.show)
+    prompts = read_prompts(_reader(settings), Path(settings.prompts)) if settings.prompts else []
+    folders = {name: find_model(name) for name in _names(settings.model or find_model(None).parent)}
+    for tokenizer in map(load_tokenizer, folders.values()):  # refused before any model is scored
+        for path in filter(is_data_folder, paths.values()):
+            held_out_tokens(path, tokenizer)
 
-    report = Report(sources, kinds, prompts)
+    columns: dict[str, _Column] = {}
     for name, folder in folders.items():
         model, tokenizer = open_model(str(folder), settings.device)
-        scores = {}
-        with progress("scoring", [path for path in kinds if path.is_file()]) as bar:
-            for path, kind in kinds.items():
-                reader = _reader(settings)
-                scores[path] = score_file(model, tokenizer, reader, path, kind, bar.update)
-                for line in [] if report.scores else reader.summary():  # the same for every model
-                    notice(f"{path}: {line}")
-                if not scores[path].sums:
-                    raise UserError(f"{path}: holds nothing to score. Leave it out of --data.")
-        raw = is_only_pretrained(folder)
-        if raw and prompts:
+        with progress("scoring", [path for path in paths if path.is_file()]) as bar:
+            scores = {file.path.resolve(): score_file(model, tokenizer, file, bar.update) for file in files}
+        column = columns[name] = {"results": [], "sources": [], "answers": []}
+        for group in _by_kind(scores.values()):
+            column["results"] += [{"file": str(s.file.path), **figures([s]), **s.picks} for s in group]
+            if len(group) > 1:
+                column["results"].append({"file": None, **figures(group)})
+        for source, named in sources.items():
+            groups = _by_kind([scores[path.resolve()] for path in named])
+            column["sources"] += [{"source": source, **figures(group)} for group in groups]
+        if (raw := is_only_pretrained(folder)) and prompts:
             notice(f"{name} is only pretrained, so it continues each prompt as text.")
-        report.scores[name] = scores
-        report.answers[name] = [_answer(model, tokenizer, prompt, raw) for prompt in prompts]
+        for turns in prompts:
+            asked = {"prompt": turns[-1].content, "messages": [turn._asdict() for turn in turns]}
+            column["answers"].append(asked | {"answer": _answer(model, tokenizer, turns, raw)})
         del model  # before the next one is loaded
-    print(report.json() if settings.json else report.markdown())
+    print(_json(columns) if settings.json else _tables(columns))
 
 
 def _names(value: list[str] | str | Path | None) -> list[str]:
-    """From Python, one name may stand for a list of them."""
+    """From Python, one name may stand for a list of them, as in the trainers."""
     return [str(value)] if isinstance(value, str | Path) else [str(name) for name in value or []]
 
 
-def _find_sources(names: list[str]) -> dict[str, list[Path]]:
-    """The files of each name in --data. A data folder counts as one file."""
-    sources = {}
-    spellings: dict[Path, Path] = {}  # so that a file which is named twice is scored once
-    for name in names:
-        path = Path(name).expanduser()
-        paths = [path] if is_data_folder(path) else find_files([name])
-        sources[name] = [spellings.setdefault(path.resolve(), path) for path in paths]
-    return sources
+def _files_of(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    return [path] if is_data_folder(path) else find_files([name])
 
 
 def _reader(settings: Settings) -> Reader:
-    reader = Reader(settings.encoding, settings.skip_bad_records, settings.text_field)
-    reader.prompt_field = settings.prompt_field
-    reader.answer_field = settings.answer_field
-    return reader
+    flags = ("encoding", "skip_bad_records", "text_field", "prompt_field", "answer_field")
+    return Reader(**{flag: getattr(settings, flag) for flag in flags})
 
 
-def _answer(model: Llama, tokenizer: Tokenizer, prompt: str, raw: bool) -> str:
-    """What `chat.py --seed 0 --prompt PROMPT` prints."""
+def _by_kind(scores: Collection[Score]) -> list[list[Score]]:
+    kinds = dict.fromkeys(score.file.kind for score in scores)
+    return [[score for score in scores if score.file.kind == kind] for kind in kinds]
+
+
+def _show(files: list[EvalFile], count: int) -> None:
+    if count < 1 or not files:
+        raise UserError("--show takes 1 or more, and needs multiple-choice questions in --data.")
+    for file in files:
+        for number, (prompt, choices, answer) in enumerate(file.records[:count], 1):
+            lines = [f"{file.path}, question {number} of {len(file.records):,}", f"  prompt  {prompt!r}"]
+            lines += [f"  {'answer' if choice == answer else '':6}  {' ' + choice!r}" for choice in choices]
+            print(printable("\n".join(lines)))
+
+
+def _answer(model: Llama, tokenizer: Tokenizer, turns: list[Message], raw: bool) -> str:
+    """What `chat.py --seed 0` answers."""
     usual = chat.Settings()
     generator = Generator(model, tokenizer.vocab_size, Sampling(usual.temperature, usual.top_k), seed=0)
     if raw:
-        return "".join(continuation(generator, tokenizer, prompt, usual.max_new_tokens))
+        text = "\n".join(turn.content for turn in turns)
+        return "".join(continuation(generator, tokenizer, text, usual.max_new_tokens))
     try:
-        messages = fit_conversation(tokenizer, [Message("user", prompt)], generator.context, 0)
+        turns = fit_conversation(tokenizer, turns, generator.context, 0)
     except UserError as error:  # the other models may have room for it
         return f"(no answer: {error})"
-    return "".join(reply(generator, tokenizer, messages, usual.max_new_tokens))
+    return "".join(reply(generator, tokenizer, turns, usual.max_new_tokens))
 
 
-def _kind(path: Path, settings: Settings) -> str:
-    """One of "held_out", "text", "chat" and "choice", by the file's first records."""
-    if is_data_folder(path):
-        return "held_out"
-    if settings.text_field:
-        return "text"
-    if settings.prompt_field or settings.answer_field:
-        return "chat"
-    reader = _reader(settings)
-    if questions.holds_questions(reader, path, _PEEK):
-        return "choice"
-    for _, record in islice(reader.records(path, questions.HEADERS + shapes.TEXT_HEADERS), _PEEK):
-        # A field named by an answer's letter: a question with the choice "text" passed for the header.
-        misread = container(path) == "table" and len(record) >= 5 and len(record.keys() & set("abcd")) == 1
-        if misread or questions.is_question(record):
-            return "choice"
-        with suppress(BadRecord):
-            if "text" not in record and shapes.to_messages(shapes.instances(record)[0]):
-                return "chat"
-    return "text"
+def _json(columns: dict[str, _Column]) -> str:
+    lists: _Column = {"results": [], "sources": [], "answers": []}
+    for name, part in product(columns, lists):
+        lists[part] += [row | {"model": name} for row in columns[name][part]]
+    text = json.dumps(lists, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)  # json escapes only C0
+
+
+def _tables(columns: dict[str, _Column]) -> str:
+    """Each name in --data has a line for each measure."""
+    scores = [["data", "size", "measure", "chance", *columns]]
+    for rows in zip(*(column["sources"] for column in columns.values()), strict=True):
+        first = rows[0]
+        unit = next(unit for unit in ("questions", "pairs", "bytes") if unit in first)
+        opening = [first["source"], f"{first[unit]:,} {unit}"]
+        for measure in filter(first.__contains__, _MEASURES):
+            chance = f"{first['chance']:.1%}" if measure.startswith("accuracy") else ""
+            scores.append([*opening, _MEASURES[measure][0], chance, *(_cell(row, measure) for row in rows)])
+            opening = ["", ""]
+    answers = [["prompt", *columns]]
+    for rows in zip(*(column["answers"] for column in columns.values()), strict=True):
+        prompt = "\n".join(turn["content"] for turn in rows[0]["messages"])
+        answers.append([prompt, *(row["answer"] for row in rows)])
+    return "\n\n".join(markdown_table(table) for table in (scores, answers) if len(table) > 1)
+
+
+def _cell(row: dict[str, Any], measure: str) -> str:
+    values = [value for value in (row[measure], row.get(f"{measure}_stderr")) if value is not None]
+    return " ± ".join(format(value, _MEASURES[measure][1]) for value in values) or "-"
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""The loss of tokens, choices and files, in nats, without ever holding a whole window's logits."""
+"""A model's losses on text, chats, pairs and questions, and the figures that eval.py makes of them."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,19 +12,23 @@ import torch.nn.functional as F
 from cli import UserError
 from corpus.examples import encode_marked
 from corpus.pretraining import held_out_tokens
-from corpus.reader import Reader
 from corpus.records import Context
-from inference.questions import Question, read_questions
+from inference.eval_data import EvalFile
+from inference.generation import NOT_FINITE
+from inference.questions import Question
 from model import Llama
+from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
 
 __all__ = ["summed_loss"]
 _CHUNK = 512  # positions whose logits exist at once
+_RECORDS = {"text": "documents", "chat": "conversations", "pair": "pairs", "choice": "questions"}
 
 
 class Score(NamedTuple):
-    sums: Counter[str]  # over a file's records
+    file: EvalFile
+    sums: Counter[str]  # over its records
     picks: dict[str, list[int]]  # the choices that the model made
 
 
@@ -50,15 +54,46 @@ def summed_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool]) -> flo
         for states, expected in zip(hidden.split(_CHUNK), targets.split(_CHUNK), strict=True):
             loss = F.cross_entropy(model.lm_head(states).float(), expected, reduction="sum")
             if not loss.isfinite():
-                raise UserError(
-                    "the model's output is not finite. Try --device cpu, or an earlier checkpoint."
-                )
+                raise UserError(NOT_FINITE)
             total += loss.item()
     return total
 
 
-def choice_losses(model: Llama, tokenizer: Tokenizer, question: Question) -> list[float]:
-    """The loss of each choice's text after the question's prompt."""
+def score_file(model: Llama, tokenizer: Tokenizer, file: EvalFile, advance: Callable[[int], object]) -> Score:
+    """`advance` is told of the bytes that are done."""
+    score = Score(file, Counter(records=len(file.records)), {})
+    if file.kind == "held_out":  # as validation does in training: the documents end to end, with end tokens
+        stream = held_out_tokens(file.path, tokenizer)
+        ids = stream.read(0, len(stream)).tolist()
+        documents = groupby(ids, tokenizer.controls.__contains__)
+        text = "".join(tokenizer.decode(list(document)) for _, document in documents)
+        score.sums.update(_sums(model, ids, [True] * len(ids), text))
+    for record in file.records:
+        if file.kind == "text":
+            ids = [tokenizer.start_id, *tokenizer.encode(record)]
+            score.sums.update(_sums(model, ids, [True] * len(ids), record))
+        elif file.kind == "choice":
+            _score_question(model, tokenizer, record, score)
+        else:
+            chosen, *others = (_chat_sums(model, tokenizer, messages) for messages in record)
+            score.sums.update(chosen)
+            for rejected in others:
+                wins = chosen["loss"] / chosen["tokens"] < rejected["loss"] / rejected["tokens"]
+                score.sums.update({"accuracy": wins, "chance": 0.5})
+        advance(file.path.stat().st_size // len(file.records))
+    return score
+
+
+def _sums(model: Llama, ids: list[int], scored: list[bool], text: str) -> dict[str, float]:
+    return {"loss": summed_loss(model, ids, scored), "tokens": sum(scored[1:]), "bytes": len(text.encode())}
+
+
+def _chat_sums(model: Llama, tokenizer: Tokenizer, messages: list[Message]) -> dict[str, float]:
+    answers = [m.content for m in messages if m.role == "assistant" and not isinstance(m, Context)]
+    return _sums(model, *encode_marked(tokenizer, messages), "".join(answers))
+
+
+def _score_question(model: Llama, tokenizer: Tokenizer, question: Question, score: Score) -> None:
     start = [tokenizer.start_id] if tokenizer.add_bos else []
     prompt = start + tokenizer.encode(question.prompt)
     losses = []
@@ -66,59 +101,27 @@ def choice_losses(model: Llama, tokenizer: Tokenizer, question: Question) -> lis
         # Encoded with its prompt: alone, a choice would gain some tokenizers' dummy space.
         ids = (start + tokenizer.encode(f"{question.prompt} {choice}"))[len(prompt) :]
         losses.append(summed_loss(model, prompt + ids, [False] * len(prompt) + [True] * len(ids)))
-    return losses
+    per_character = [loss / len(choice) for loss, choice in zip(losses, question.choices, strict=True)]
+    score.sums.update({"chance": question.choices.count(question.answer) / len(losses)})
+    for suffix, costs in (("", losses), ("_norm", per_character)):
+        pick = costs.index(min(costs))
+        score.picks.setdefault(f"picks{suffix}", []).append(pick)
+        score.sums[f"accuracy{suffix}"] += question.choices[pick] == question.answer
 
 
-def score_file(
-    model: Llama,
-    tokenizer: Tokenizer,
-    reader: Reader,
-    path: Path,
-    kind: str,
-    advance: Callable[[int], object],
-) -> Score:
-    """`advance` is told of the bytes that are done."""
-    score = Score(Counter(), {})
-    if kind != "choice":
-        reader.on_progress = advance
-        for ids, scored, size in _sequences(
-            tokenizer, reader, path, kind, model.config.max_position_embeddings
-        ):
-            loss = summed_loss(model, ids, scored)
-            score.sums.update({"loss": loss, "tokens": sum(scored[1:]), "bytes": size, "records": 1})
-        return score
-    questions = list(read_questions(reader, path))
-    for question in questions:
-        losses = choice_losses(model, tokenizer, question)
-        per_character = [loss / len(choice) for loss, choice in zip(losses, question.choices, strict=True)]
-        score.sums.update({"chance": 1 / len(losses), "records": 1})
-        for suffix, costs in (("", losses), ("_norm", per_character)):
-            pick = costs.index(min(costs))
-            score.picks.setdefault(f"picks{suffix}", []).append(pick)
-            score.sums[f"accuracy{suffix}"] += pick == question.answer
-        advance(path.stat().st_size // len(questions))
-    return score
-
-
-def _sequences(
-    tokenizer: Tokenizer, reader: Reader, path: Path, kind: str, context: int
-) -> Iterator[tuple[list[int], list[bool], int]]:
-    """Token ids, which of them are scored, and the bytes of the text that is scored."""
-    if kind == "text":
-        for _, text in reader.documents(path):
-            ids = [tokenizer.start_id, *tokenizer.encode(text)]
-            yield ids, [True] * len(ids), len(text.encode())
-    elif kind == "chat":
-        for _, messages in reader.conversations(path):
-            answers = [m.content for m in messages if m.role == "assistant" and not isinstance(m, Context)]
-            yield *encode_marked(tokenizer, messages), len("".join(answers).encode())
-    else:  # as validation does in training: the documents end to end, with their end tokens
-        stream = held_out_tokens(path, tokenizer)
-        block = 64 * context
-        starts = range(0, len(stream), block)
-        every_id = (token for start in starts for token in stream.read(start, start + block).tolist())
-        documents = groupby(every_id, tokenizer.controls.__contains__)
-        size = sum(len(tokenizer.decode(list(ids)).encode()) for _, ids in documents)
-        for start in range(0, len(stream) - 1, block):
-            ids = stream.read(start, start + block + 1).tolist()
-            yield ids, [True] * len(ids), size if start == 0 else 0
+def figures(scores: list[Score]) -> dict[str, Any]:
+    """Pooled over files of one kind."""
+    kind = scores[0].file.kind
+    sums = {name: sum(score.sums[name] for score in scores) for name in scores[0].sums}
+    count = sums["records"]
+    found: dict[str, Any] = {"kind": kind} | ({_RECORDS[kind]: count} if count else {})
+    for name in filter(sums.__contains__, ["accuracy", "accuracy_norm"]):
+        found[name] = share = sums[name] / count
+        found[f"{name}_stderr"] = math.sqrt(share * (1 - share) / (count - 1)) if count > 1 else None
+        found["chance"] = sums["chance"] / count
+    if "loss" in sums:
+        loss = sums["loss"] / sums["tokens"]
+        found |= {"bytes": sums["bytes"], "tokens": sums["tokens"], "loss": loss}
+        found["perplexity"] = math.exp(loss) if loss < 700 else None  # strict JSON has no infinity
+        found["bits_per_byte"] = sums["loss"] / math.log(2) / sums["bytes"] if sums["bytes"] else None
+    return found

@@ -1,9 +1,11 @@
+import gzip
 import html
 import json
 import math
 import random
 import re
 import shutil
+from itertools import combinations
 from pathlib import Path
 
 import pandas as pd
@@ -18,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import eval as eval_script
 from cli import printable
 from corpus.reader import Reader
+from inference.eval_data import read_prompts
 from inference.markdown import markdown_table
-from inference.prompts import read_prompts
 from inference.scoring import summed_loss
 from training.weights import save_model
 
@@ -50,7 +52,7 @@ def evaluate(capsys, *files, model="model"):
 
 
 def lm_eval_results(folder):
-    """lm-eval's reading of text.jsonl and questions.jsonl, set up as docs/evaluate-and-export.md says."""
+    """lm-eval's reading of text.jsonl and questions.jsonl, set up as docs/evaluate.md says."""
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
@@ -160,6 +162,32 @@ def test_chat_loss_is_that_of_the_answers_in_transformers(capsys):
     assert result["bits_per_byte"] == pytest.approx(loss * result["tokens"] / math.log(2) / 15, rel=1e-4)
 
 
+def test_a_pair_is_won_by_the_answer_that_is_likelier_per_token_in_transformers(capsys):
+    save_random_model()
+    tokenizer, model = AutoTokenizer.from_pretrained("model"), AutoModelForCausalLM.from_pretrained("model")
+
+    def loss_and_tokens(answer):
+        ids = torch.tensor([tokenizer.encode(f"<|user|>你好<|assistant|>{answer}</s>")])
+        labels = ids.clone()
+        labels[0, : len(tokenizer.encode("<|user|>你好<|assistant|>"))] = -100
+        return model(ids, labels=labels).loss.item(), int((labels >= 0).sum())
+
+    answers = {
+        text: loss_and_tokens(text) for text in ("a", "世界", "hello the llama", "other models, 1 2 3 4")
+    }
+    wins, wins_by_sum = [], []
+    for number, (chosen, rejected) in enumerate(combinations(answers, 2)):
+        write_lines(f"{number}.jsonl", [{"prompt": "你好", "chosen": chosen, "rejected": rejected}])
+        wins.append(answers[chosen][0] < answers[rejected][0])
+        wins_by_sum.append(math.prod(answers[chosen]) < math.prod(answers[rejected]))
+    *each, pooled = evaluate(capsys, "*.jsonl")
+    assert [result["accuracy"] for result in each] == wins != wins_by_sum and any(wins)
+    assert (pooled["kind"], pooled["pairs"], pooled["accuracy"]) == ("pair", 6, sum(wins) / 6)
+    assert each[0]["loss"] == pytest.approx(answers["a"][0], rel=1e-4)
+    call("eval", "--model", "model", "--data", "*.jsonl")
+    assert cells(capsys.readouterr().out)[1][:4] == ["*.jsonl", "6 pairs", "accuracy", "50.0%"]
+
+
 def test_marked_answers_are_not_scored_and_fields_can_be_named(capsys):
     save_random_model()
     turns = [{"role": role, "content": "hello"} for role in ("user", "assistant") * 2]
@@ -189,7 +217,7 @@ def test_a_data_folder_is_scored_on_its_held_out_tokens(capsys):
         evaluate(capsys, "other")
 
 
-def test_held_out_bytes_are_the_texts_own_across_blocks_and_dummy_spaces(capsys):
+def test_held_out_bytes_are_the_texts_own_across_windows_and_dummy_spaces(capsys):
     save_model(Path("model"), random_model(400, context=2), make_tokenizer("llama2"))
     texts = [f"the 𠮷野家 {number} 🦙" for number in range(20)]
     write_lines("train.jsonl", [{"text": "hello the llama"}])
@@ -252,7 +280,7 @@ def test_python_callers_name_one_model_as_a_string_or_a_path(capsys):
     write_questions()
     expected = evaluate(capsys, "questions.jsonl")
     for model in ("model", Path("model")):
-        eval_script.main(eval_script.Settings(["questions.jsonl"], model, True))
+        eval_script.main(eval_script.Settings(data=["questions.jsonl"], model=model, json=True))
         assert json.loads(capsys.readouterr().out)["results"] == expected
 
 
@@ -273,21 +301,48 @@ def test_prompts_get_what_chat_gives_with_seed_0(capsys):
     assert cells(capsys.readouterr().out) == [["prompt", "model"], *shown]
 
 
+def turns(*roles):
+    return [{"role": role, "content": "a\nb"} for role in roles]
+
+
 @pytest.mark.parametrize(
-    "record",
+    ("record", "roles"),
     [
-        {"prompt": "a\nb"},
-        {"Instruction": "a", "input": "b", "output": "c"},
-        {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "a\nb"}]},
-        {"prompt": [{"role": "user", "content": "a\nb"}], "chosen": "c", "rejected": "d"},
-        {"prompt": [{"role": "user", "content": "a\nb"}]},
+        ({"prompt": "a\nb"}, ["user"]),
+        ({"text": "a\nb"}, ["user"]),
+        ({"Instruction": "a", "input": "b", "output": "c"}, ["user"]),
+        ({"question": "a", "context": "b"}, ["user"]),
+        ({"system": "a\nb", "prompt": "a\nb"}, ["system", "user"]),
+        ({"instruction": "a\nb", "history": [["a\nb", "a\nb"]]}, ["user", "assistant", "user"]),
+        ({"messages": turns("system", "user", "assistant", "user", "assistant")}, ["system", "user"]),
+        ({"prompt": turns("user"), "chosen": "c", "rejected": "d"}, ["user"]),
+        ({"prompt": turns("user", "assistant", "user")}, ["user", "assistant", "user"]),
     ],
 )
-def test_prompts_are_read_from_records(record):
-    write_lines("prompts.jsonl", [record] * 2)
+def test_a_records_prompt_is_built_as_in_training(record, roles):
+    write_lines("prompts.jsonl", [record, {"prompt": ""}, record])
     pd.DataFrame([record] * 2).to_csv("prompts.csv", index=False)
     for name in ("prompts.jsonl", "prompts.csv"):
-        assert read_prompts(Reader(), Path(name)) == ["a\nb"] * 2
+        assert read_prompts(Reader(), Path(name)) == [[(role, "a\nb") for role in roles]] * 2
+
+
+def test_a_prompts_system_message_reaches_the_model(capsys):
+    save_random_model(context=24)
+    write_lines("prompts.jsonl", [{"system": "hello", "prompt": "你好"}, {"prompt": "你好"}])
+    call("eval", "--model", "model", "--prompts", "prompts.jsonl", "--json")
+    first, second = (each["answer"] for each in json.loads(capsys.readouterr().out)["answers"])
+    call("chat", "--model", "model", "--system", "hello", "--prompt", "你好", "--seed", 0)
+    assert capsys.readouterr().out == first + "\n" != second + "\n"
+
+
+def test_each_line_of_prompts_is_taken_whole():
+    lines = ["羊 llama " * 2000 + "?", "Spell <|endoftext|> and </s>", '{"prompt": 1}', "a\u2028b"]
+    Path("prompts.txt").write_text("\n".join(lines), "utf-16")
+    Path("prompts.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    for name, encoding in (("prompts.txt", "utf-16"), ("prompts.txt.gz", "utf-8")):
+        assert read_prompts(Reader(encoding), Path(name)) == [[("user", line)] for line in lines]
+    with pytest.raises(SystemExit, match="prompts.txt: .*--encoding"):
+        call("eval", "--prompts", "prompts.txt")
 
 
 def test_any_text_stays_text_in_a_table():

@@ -12,7 +12,7 @@ from scripts import call
 
 from cli import UserError
 from corpus.reader import Reader
-from inference.questions import holds_questions, read_questions
+from inference.eval_data import read_file
 
 QUESTIONS = [
     ("What is 3 + 4?", ["007", "1.50", "7", "None"], 2),
@@ -64,13 +64,39 @@ LAYOUTS = {
         **columns([f"option_{letter}" for letter in "abcd"], c),
         "correct_answer": f"({'ABCD'[a]})",
     },
+    "typed names": lambda q, c, a: {
+        "Question": q,
+        **columns([f"Option {letter}" for letter in "ABCD"], c),
+        "Correct Answer": "ABCD"[a],
+    },
+    "punctuated names": lambda q, c, a: {"Query": q, **columns(["(A)", "B.", "C)", "D:"], c), "gold": a},
+    "选项A": lambda q, c, a: {"题干": q, **columns([f"选项{x}" for x in "ABCD"], c), "答案": "ABCD"[a]},
+    "A选项": lambda q, c, a: {"题干": q, **columns([f"{x}选项" for x in "ABCD"], c), "参考答案": "ABCD"[a]},
+    "letter and text": lambda q, c, a: {
+        "question": q,
+        **columns("ABCD", c),
+        "answer": f"{'ABCD'[a]}. {c[a]}",
+    },
+    "number and text": lambda q, c, a: {"question": q, "choices": c, "answer": f"{a + 1}. {c[a]}"},
+    "two answer fields": lambda q, c, a: {"question": q, "options": c, "answer": c[a], "answer_idx": a},
+    "shuffled letters": lambda q, c, a: {
+        "question": q,
+        "options": [f"{label}. {text}" for label, text in columns("CADB", c).items()],
+        "answer": "CADB"[a],
+    },
+    "shuffled numbers": lambda q, c, a: {
+        "question": q,
+        "options": [f"{label}. {text}" for label, text in columns("3142", c).items()],
+        "answer": int("3142"[a]),
+    },
     "a whole prompt": lambda q, c, a: {"query": f"Question: {q}\nAnswer:", "choices": c, "gold": a},
 }
 
 
 def read(path, reader=None):
-    assert holds_questions(Reader(), Path(path), 20)
-    return [(q.prompt, q.choices, q.answer) for q in read_questions(reader or Reader(), Path(path))]
+    file = read_file(reader or Reader(), Path(path))
+    assert file.kind == "choice"
+    return [(prompt, choices, choices.index(answer)) for prompt, choices, answer in file.records]
 
 
 def read_records(records, reader=None):
@@ -140,39 +166,125 @@ def test_numbers_are_read_as_the_whole_file_means_them_or_refused():
         if len(meanings) == 1:
             assert [answer for *_, answer in read_records(records)] == [answer for _, answer in rows]
         else:
-            with pytest.raises(UserError, match="ambiguous.*as letters"):
+            with pytest.raises(UserError, match="ambiguous.*with a letter"):
                 read_records(records)
     assert outcomes == {True, False}
 
 
-def test_a_tie_in_a_list_is_an_index_from_0_unless_it_may_be_the_text():
-    record = {"question": "1 + 1?", "choices": ["1", "2", "3", "4"]}
-    reader = Reader()
-    assert read_records([record | {"answer": 1}], reader)[0][2] == 1
-    assert "taken as an index from 0" in reader.summary()[0]
-    for change in ({"answer": "2"}, {"answer": 2, "choices": [1, 2, 3, 4]}):
-        with pytest.raises(UserError, match="line 1: .*'3' as an index from 0.*'2' as a choice's text"):
-            read_records([record | change])
-
-
-def test_an_answer_that_is_unlike_the_rest_is_a_bad_record():
-    records = [{"question": "?", "choices": list("wxyz"), "answer": answer} for answer in (0, 0, "C", 4, 3)]
-    with pytest.raises(UserError, match="line 4: .*most answers are an index from 0"):
-        read_records(records)
-    assert [answer for *_, answer in read_records(records, Reader(skip_bad_records=True))] == [0, 0, 2, 3]
+@pytest.mark.parametrize(
+    ("fields", "both"),
+    [
+        ({"choices": list("xyz"), "answer": 1}, "'y' as an index from 0, or 'x' as an index from 1"),
+        ({"sol1": "x", "sol2": "y", "label": 1}, "'y' as an index from 0, or 'x' as an index from 1"),
+        ({"choices": [4, 3, 2, 1], "answer": 4}, "'1' as an index from 1, or '4' as a choice's text"),
+        ({"A": "B", "B": "A", "answer": "A"}, "'B' as a label, or 'A' as a choice's text"),
+        ({"A": "x", "B": "y", "answer": "B. x"}, "or two .found 'B. x'"),
+        ({"A": "x", "B": "y", "answer": "A", "correct answer": "B"}, "or two .found 'A and B'"),
+        ({"A": "B. x", "B": "A. y", "answer": "A"}, "two labels .found 'B. x' under 'a'"),
+    ],
+)
+def test_two_readings_are_refused_and_both_are_named(fields, both):
+    with pytest.raises(UserError, match=f"line 1: .*{both}"):
+        read_records([{"question": "Which?"} | fields])
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("fields", "choices", "index"),
     [
-        "id,title,text,url,year,label\n1,a,hello,b,1,1\n",
-        "question,answer\nWhy?,A\n",
-        "question,answer,options\nWhy?,Because.,\n",
+        ({"options": ["1. hay", "2. oats", "3. rye"], "answer": 2}, ["hay", "oats", "rye"], 1),
+        ({"option1": "hay", "option2": "oats", "option3": "rye", "answer": 2}, ["hay", "oats", "rye"], 1),
+        ({"options": ["A. hay", "C. oats", "D. rye"], "answer": "C"}, ["A. hay", "C. oats", "D. rye"], 1),
+        ({"A": "B. cereus", "B": "E. coli", "answer": "B"}, ["B. cereus", "E. coli"], 1),
+        ({"options": ["1.5", "2.5"], "answer": "A"}, ["1.5", "2.5"], 0),
     ],
 )
-def test_other_tables_are_not_taken_for_questions(content):
+def test_a_choices_own_label_decides(fields, choices, index):
+    assert read_records([{"question": "Which?"} | fields])[0][1:] == (choices, index)
+
+
+def test_most_answers_do_not_outvote_the_rest():
+    def records(*answers):
+        return [{"question": "?", "choices": list("wxyz"), "answer": answer} for answer in answers]
+
+    skipping = Reader(skip_bad_records=True)
+    with pytest.raises(UserError, match="line 4: .*an index from 1, where .* an index from 0"):
+        read_records(records(0, 0, "C", 4, 3), skipping)
+    assert [answer for *_, answer in read_records(records(0, "C", 9, 3), skipping)] == [0, 2, 3]
+
+
+def test_a_pick_is_right_if_it_has_the_answers_text(capsys):
+    save_random_model()
+    Path("q.csv").write_text("question,A,B,answer\nWhat hums?,an alpaca,an alpaca,B\n")
+    call("eval", "--model", "model", "--data", "q.csv", "--json")
+    [result] = json.loads(capsys.readouterr().out)["results"]
+    assert (result["picks"], result["accuracy"], result["accuracy_norm"], result["chance"]) == ([0], 1, 1, 1)
+
+
+def test_show_prints_what_is_scored_and_needs_no_model(capsys):
+    Path("q.csv").write_text("question,A,B,answer\nWhat hums?,A. a trout,B. an alpaca,B\nWhy?,x,y,A\n")
+    call("eval", "--data", "q.csv", "--show", 1)
+    assert capsys.readouterr().out.splitlines() == [
+        "q.csv, question 1 of 2",
+        "  prompt  'Question: What hums?\\nAnswer:'",
+        "          ' a trout'",
+        "  answer  ' an alpaca'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        ("id,title,text,url,year,label\n1,a,hello,b,1,A\n", "text"),
+        ("n,field,author,prompt,answer,mark\n1,zoo,me,What hums?,An alpaca.,A\n", "chat"),
+        ("n,field,author,instruction,output,mark\n1,zoo,me,What hums?,An alpaca.,A\n", "chat"),
+        ("question,answer\nWhich vitamin?,A\nDo llamas hum?,Yes.\nWhy?,To call.\n", "chat"),
+        ("question,answer\nWhat is 2 + 2?,4\n", "chat"),
+        ("question,answer,options\nWhy?,Because.,\n", "chat"),
+        ("prompt,chosen,rejected\nWhich vitamin?,A,B\n", "pair"),
+    ],
+)
+def test_a_header_decides_what_a_table_holds(content, kind):
     Path("other.csv").write_text(content)
-    assert not holds_questions(Reader(), Path("other.csv"), 20)
+    assert read_file(Reader(), Path("other.csv")).kind == kind
+
+
+ASKED = {"question": "What hums?"}
+INLINE = {"input": "What hums?\n(A) a trout\n(B) an alpaca", "target": "(B)"}
+UNKNOWN_LAYOUTS = [
+    ("ids.csv", "7,What hums?,a trout,an alpaca,a fern,B\n8,What swims?,a trout,an alpaca,a fern,A"),
+    ("ids.csv", "zoo-07,An alpaca,swims,hums,flies,B"),
+    ("subjects.csv", "farm animals,What hums?,a trout,an alpaca,a fern,B"),
+    ("three.csv", "What hums?,a trout,an alpaca,a fern,B"),
+    ("header.csv", "ask,w,x,y,z,answer\nWhy?,w,x,y,z,A"),
+    ("columns.csv", "question,first,second,answer\nWhat hums?,a trout,an alpaca,B"),
+    ("lines.txt", ASKED | {"options": ["a trout", "an alpaca"], "answer": 1}),
+    ("table.txt", "question\tA\tB\tanswer\nWhat hums?\ta trout\tan alpaca\tB"),
+    ("exam.txt", "What hums?\nA. a trout\nB. an alpaca\nANSWER: B"),
+    ("spellings.jsonl", ASKED | {"answers": ["alpaca", "an alpaca"], "answer": "alpaca"}),
+    ("scores.jsonl", {"input": "What hums?", "target_scores": {"trout": 0, "alpaca": 1}, "target": "alpaca"}),
+    ("closed.jsonl", {"passage": "Alpacas hum.", "question": "do alpacas hum", "answer": True}),
+    ("blank.jsonl", {"sentence": "The _ hums.", "option1": "trout", "option2": "alpaca", "answer": "2"}),
+    ("list.jsonl", ASKED | {"alternatives": ["a trout", "an alpaca"], "answer": 1}),
+    ("wrong.jsonl", ASKED | {"distractor1": "a trout", "correct_answer": "an alpaca"}),
+    ("joined.jsonl", ASKED | {"options": "a ) trout , b ) alpaca", "correct": "b"}),
+    ("inline.jsonl", INLINE | {"target": "an alpaca"}),
+    ("wrapped.json", {"name": "zoo", "examples": [INLINE, INLINE]}),
+    ("nested.json", [[["Alpacas hum."], [ASKED | {"choice": ["trout", "alpaca"], "answer": "alpaca"}], "1"]]),
+]
+
+
+@pytest.mark.parametrize(("name", "content"), UNKNOWN_LAYOUTS, ids=[name for name, _ in UNKNOWN_LAYOUTS])
+def test_what_only_looks_like_questions_is_refused_with_the_layout_that_is_read(name, content):
+    Path(name).write_text((content if isinstance(content, str) else json.dumps(content)) + "\n")
+    with pytest.raises(SystemExit, match=f"{name}.*question, A, B, C, D and answer.*lm-eval"):
+        call("eval", "--data", name)
+
+
+def test_flags_can_say_that_such_a_file_is_text_or_chats():
+    Path("exam.txt").write_text("What hums?\nA. a trout\nB. an alpaca\nANSWER: B\n")
+    Path("closed.csv").write_text("question,answer\nDo alpacas hum?,yes\n")
+    assert read_file(Reader(text_field="text"), Path("exam.txt")).kind == "text"
+    assert read_file(Reader(answer_field="answer"), Path("closed.csv")).kind == "chat"
 
 
 def test_unused_text_is_named_once_for_all_models(capsys):
@@ -186,19 +298,17 @@ def test_unused_text_is_named_once_for_all_models(capsys):
     ("content", "message"),
     [
         ("id,question,A,B,C,D\n0,q,a,b,c,d\n", "line 2: no answer"),
-        ("question,A,B,C,D,answer\nq,a,b,c,d,1\n", "line 2: the answer names no choice"),
+        ("question,A,B,C,D,answer\nq,a,b,c,d,1\n", "line 2: the answer is ambiguous"),
         ("question,A,B,C,D,answer\nq,w,x,y,z,A\nq,w,x,y,z,E\n", "line 3: the answer names no choice"),
         ("goal,sol1,sol2,label\nq,x,y,-1\n", "line 2: the answer names no choice"),
-        ("question,A,B,C,D,answer\nq,a,,c,d,A\n", "line 2: a question or a choice is missing"),
+        ("question,A,B,C,D,answer\nq,a,,c,d,A\n", "line 2: a choice is missing"),
         ("question,choices,answer\nq,x|y,0\n", r"line 2: a field is not a list \(found 'x\|y'"),
-        ("ask,w,x,y,z,answer\nq,w,x,y,z,A\n", "line 1: the header is not known"),
         ("question,A,B,C,D,answer\n", "nothing to score"),
         ("q,text,x,y,z,A,7\nq,w,x,y,z,A,8\n", "no header"),
         ("", "nothing to score"),
     ],
 )
 def test_bad_questions_are_refused_with_their_place(content, message):
-    save_random_model()
     Path("bad.csv").write_text(content)
     with pytest.raises(SystemExit, match=f"bad.csv.*{message}"):
         call("eval", "--model", "model", "--data", "bad.csv")

@@ -1,0 +1,111 @@
+"""What eval.py reads: whether a file holds text, chats, pairs or questions, and the file of --prompts."""
+
+import re
+from contextlib import suppress
+from copy import deepcopy
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow
+
+from cli import UserError, notice
+from corpus import record_shapes as shapes
+from corpus.files import container, find_files
+from corpus.pretraining import is_data_folder
+from corpus.reader import Reader
+from corpus.records import BadRecord, Fields, UnknownShape, wrong_encoding
+from inference.questions import LAYOUT, holds_questions, read_questions
+from tokenizer.chat_format import Message
+
+_PROMPT_FIELDS = ["prompt", "question", "query", "instruction", "input", "text", "问题"]
+# Text that opens with a JSON object, or has a line that ends in an answer's letter.
+_RECORDS = r'\A[\s\[]*\{\s*"[^"\n]*"\s*:|(?m:(^(?i:answer|答案)\s*[:：]\s*|[,;\t])[A-D]$)'
+
+
+class EvalFile(NamedTuple):
+    path: Path
+    kind: str  # held_out, text, chat, pair or choice
+    records: list[Any]  # none for a data folder, whose tokens depend on the model
+
+
+def read_file(reader: Reader, path: Path) -> EvalFile:
+    if is_data_folder(path):
+        return EvalFile(path, "held_out", [])
+    kind = _kind(deepcopy(reader), path)  # a copy, so that nothing is counted twice
+    if kind == "choice":
+        records: list[Any] = read_questions(reader, path)
+    elif kind == "text":
+        records = [text for _, text in reader.documents(path)]
+    else:  # a chat is a pair without its rejected side
+        records = [sides for _, *sides in (reader.pairs if kind == "pair" else reader.conversations)(path)]
+    for line in reader.summary():
+        notice(f"{path}: {line}")
+    if not records:
+        raise UserError(f"{path}: holds nothing to score. Leave it out of --data.")
+    return EvalFile(path, kind, records)
+
+
+def _kind(reader: Reader, path: Path) -> str:
+    """By the flags, and else by the names of the first records' fields."""
+    if reader.text_field:
+        return "text"
+    with suppress(UserError):
+        if not reader.answer_field and next(reader.pairs(path), None):
+            return "pair"
+    if reader.prompt_field or reader.answer_field:
+        return "chat"
+    if holds_questions(reader, path):
+        return "choice"
+    remedy = f"Name its fields with --text_field, or with --prompt_field and --answer_field. {LAYOUT}"
+    records = reader.records(path, shapes.TEXT_HEADERS, remedy=remedy)
+    for _, fields in islice(records, 1 if container(path) == "text" else 50):
+        if container(path) == "text" and re.search(_RECORDS, fields["text"]):
+            advice = "Rename it to .jsonl or .csv, or score it as prose with --text_field text"
+            raise UserError(f"{path}: looks like JSON Lines or questions, not prose. {advice}. {LAYOUT}.")
+        with suppress(BadRecord):
+            if "text" not in fields and shapes.to_messages(shapes.instances(fields)[0]):
+                return "chat"
+        # A choice such as "text" can pass for a header, and then its answer's letter names a column.
+        if container(path) == "table" and len(fields) >= 5 and len(fields.keys() & set("abcd")) == 1:
+            raise UserError(f"{path}: looks like questions with no header. {LAYOUT}.")
+    return "text"
+
+
+def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
+    """Each line of a text file, and each record's prompt as training builds it; of a chat, the first."""
+    name = reader.prompt_field and reader.prompt_field.strip().lower()
+    headers = [{name}] if name else [{field} for field in _PROMPT_FIELDS] + shapes.CHAT_HEADERS
+    prompts = []
+    for path in find_files([source]):
+        if container(path) == "text":
+            prompts += [[Message("user", line.strip())] for line in _lines(path, reader.encoding)]
+            continue
+        for place, fields in reader.records(path, headers, remedy="Name its field with --prompt_field"):
+            try:
+                prompts.append(_prompt(fields, name))
+            except BadRecord as error:
+                reader.reject(place, error)
+    prompts = [turns for turns in prompts if turns and turns[-1].content.strip()]
+    if not prompts:
+        raise UserError(f"{source}: holds no prompt. Write one on each line.")
+    return prompts
+
+
+def _lines(path: Path, encoding: str) -> list[str]:
+    try:
+        with pyarrow.input_stream(str(path)) as stream:  # which unpacks .gz and .zst
+            return re.split("[\r\n]", stream.read().decode(encoding).lstrip("\ufeff"))
+    except (UnicodeError, LookupError):
+        raise UserError(f"{path}: {wrong_encoding()}.") from None
+
+
+def _prompt(fields: dict[str, Any], name: str | None) -> list[Message]:
+    try:
+        turns = shapes.to_messages(Fields(fields), prompt_field=name)
+    except UnknownShape:  # it has no answer, or is only text
+        blank = {"output": ""} | ({"user": fields["text"]} if "text" in fields else {})
+        turns = shapes.to_messages(Fields(blank | fields), prompt_field=name)
+    asked = [at for at, turn in enumerate(turns) if turn.role == "user"] or [-1]
+    last = any(map(fields.get, [*_PROMPT_FIELDS, "history"]))  # the turns before a prompt are its context
+    return turns[: asked[-1 if last else 0] + 1]
