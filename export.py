@@ -14,14 +14,13 @@ import torch
 from filelock import FileLock
 
 from cli import UserError, command, launch, shell_line
-from inference.gguf_file import write_gguf
+from inference.export_fork import make_stock
+from inference.export_gguf_ollama import modelfile, write_gguf
+from inference.export_peft import write_peft
+from inference.import_pth import load_pth
 from inference.model_card import write_model_card
-from inference.modelfile import modelfile
 from inference.opening import open_folder
-from inference.peft_adapter import write_peft
-from inference.pth import load_pth
 from inference.rounding import round_weight
-from inference.stock import make_stock
 from model import Llama
 from storage import rename_with_retries
 from tokenizer.codec import Tokenizer, load_tokenizer
@@ -75,7 +74,7 @@ def main(settings: Settings) -> None:
         return
 
     model, tokenizer = _open(source, settings, _TORCH_DTYPES[dtype] if kind == "hf" else torch.float32)
-    make_stock(model, [settings.drop] if isinstance(settings.drop, str) else settings.drop)
+    make_stock(model, settings.drop)
     for name, weight in model.named_parameters():
         if dtype in ("f16", "q8_0") and weight.detach().abs().max() > torch.finfo(torch.float16).max:
             raise UserError(f"{name} holds a value too large for {dtype}. Export with --dtype f32.")
@@ -144,7 +143,7 @@ def _open(path: Path, settings: Settings, dtype: torch.dtype) -> tuple[Llama, To
     context = 512 if settings.max_seq_len is None else settings.max_seq_len
     if context < 2:
         raise UserError("--max_seq_len must be 2 or more.")
-    tokenizer = load_tokenizer(find_tokenizer(str(settings.tokenizer)))
+    tokenizer = load_tokenizer(find_tokenizer(str(settings.tokenizer))).with_stage(can_chat=True)
     tokenizer.chat = bos_format(tokenizer)
     model = load_pth(path, settings.n_heads, context)
     check_vocabulary(model.config, tokenizer, path)

@@ -9,32 +9,77 @@ import pytest
 import torch
 import torch.nn.functional as F
 from chat_models import export, random_model, save_random_model
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from scripts import ROOT
-from test_tokenizer import make_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from test_tokenizer import byte_level_tokenizer, make_tokenizer
+from tokenizers import normalizers, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from inference.opening import open_model
 from tokenizer.chat_format import Message, encode_chat
+from training.locate import find_model
 from training.lora import add_lora
 from training.weights import save_model, write_lora_base, write_tensors
 
 
-def test_widths_that_q8_0_cannot_hold_stay_in_f16(capsys):
+def test_widths_that_q8_0_cannot_hold_stay_in_f16():
     save_model(Path("model"), random_model(1004, width=48), make_tokenizer("ours"))
     export("--out", "model.gguf", "--dtype", "q8_0")
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader("model.gguf").tensors}
     kinds = [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("ffn_down", "ffn_up", "ffn_norm")]
-    assert kinds == ["Q8_0", "F16", "F32"] and "divisible by 32" in capsys.readouterr().err
+    assert kinds == ["Q8_0", "F16", "F32"]
     assert tensors["token_embd.weight"].shape.tolist() == [48, 1000] and "output.weight" not in tensors
 
 
-@pytest.mark.parametrize("kind", ["symbols", "llama2"])
-def test_a_tokenizer_that_llama_cpp_would_read_differently_is_refused(kind):
-    save_model(Path("model"), random_model(400), make_tokenizer(kind))
-    with pytest.raises(SystemExit, match="convert_hf_to_gguf.py"):
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: make_tokenizer("symbols"), "spaces beside added tokens"),
+        (lambda: make_tokenizer("llama2"), "Metaspace '▁' 'first'"),
+        (lambda: byte_level_tokenizer(pre_tokenizers.ByteLevel()), "ByteLevel add_prefix_space"),
+        (lambda: byte_level_tokenizer(normalizer=normalizers.NFKC()), "NFKC"),
+        (lambda: byte_level_tokenizer(ignore_merges=True), "ignore_merges"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_would_read_differently_is_refused_by_name(make, cause):
+    save_model(Path("model"), random_model(1000), make())
+    before = os.listdir()
+    with pytest.raises(SystemExit, match=f"split words differently.*{cause}"):
         export("--out", "model.gguf")
-    assert os.listdir() == ["model"]
+    assert os.listdir() == before
+
+
+def test_sampling_values_pass_through_tuning_and_export(toy, no_curves):
+    shutil.copytree(find_model(str(toy.base)), "model", ignore=shutil.ignore_patterns("checksums.json"))
+    values = {"do_sample": True, "temperature": 0.5, "top_k": 20, "repetition_penalty": 1.25}
+    GenerationConfig(**values, max_new_tokens=99).save_pretrained("model")
+    run = toy.train("sft", "run", "--init_from", "model", steps=1)
+    export("--out", "stock", model=run)
+    found = GenerationConfig.from_pretrained("stock").to_dict()
+    assert found.items() >= (values | {"max_new_tokens": 99, "eos_token_id": [2]}).items()
+    export("--out", "model.gguf", model=run)
+    assert gguf.GGUFReader("model.gguf").fields["general.sampling.temp"].contents() == 0.5
+    assert "PARAMETER repeat_penalty 1.25\nPARAMETER temperature 0.5\n" in Path("model.Modelfile").read_text()
+
+
+def test_an_adapter_beside_the_weights_is_refused_and_the_advice_works():
+    save_random_model()
+    adapters = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("model"), adapters)
+    adapted.save_pretrained("model")
+    with pytest.raises(SystemExit, match="peft adapter.*merge_and_unload"):
+        export("--out", "stock")
+    adapted.merge_and_unload().save_pretrained("merged")
+    AutoTokenizer.from_pretrained("model").save_pretrained("merged")
+    ids = torch.randint(1000, (1, 32))
+    theirs = AutoModelForCausalLM.from_pretrained("model")(ids).logits
+    torch.testing.assert_close(open_model("merged", "cpu")[0](ids), theirs, atol=1e-4, rtol=0)
+
+
+def test_an_export_of_a_pretrained_model_still_cannot_chat(toy):
+    export("--out", "stock", model=toy.base)
+    export("--out", "again", model="stock")
+    assert not open_model("again", "cpu")[1].can_chat
 
 
 @pytest.mark.parametrize(
@@ -90,6 +135,7 @@ def test_peft_takes_a_released_checkpoint_and_names_its_base():
     shutil.copytree(ROOT / "tests/format_1", "old")
     export("--format", "peft", "--out", "adapter", model="old/lora")
     assert_peft_gives_our_logits("old/lora")
+    assert not any(os.getcwd().encode() in path.read_bytes() for path in Path("adapter").iterdir())
     record = Path("old/lora/checkpoints/step_000003/lora.json")
     record.write_text(
         json.dumps(json.loads(record.read_text()) | {"hub_name": "some/base", "revision": "abc"})
@@ -98,6 +144,16 @@ def test_peft_takes_a_released_checkpoint_and_names_its_base():
     export("--format", "peft", "--out", "named", model=record.parent)
     config = json.loads(Path("named/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == ("some/base", "abc")
+
+
+def test_peft_refuses_a_damaged_adapter():
+    shutil.copytree(ROOT / "tests/format_1", "old")
+    with open("old/lora/checkpoints/step_000003/adapter.safetensors", "r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"\1\2")
+    with pytest.raises(SystemExit, match="adapter.safetensors is damaged"):
+        export("--format", "peft", "--out", "adapter", model="old/lora")
+    assert os.listdir() == ["old"]
 
 
 @pytest.mark.parametrize("out", ["model.gguf", "stock"])

@@ -20,14 +20,25 @@ import psutil
 import pytest
 import torch
 from chat_models import export, random_model, save_taught_model
-from test_tokenizer import TURNS, corpus, make_tokenizer, random_texts, sentencepiece_model, smollm
+from test_tokenizer import (
+    SYSTEM,
+    TEMPLATES,
+    TURNS,
+    byte_level_tokenizer,
+    corpus,
+    make_tokenizer,
+    random_texts,
+    sentencepiece_model,
+    smollm,
+)
+from tokenizers import Regex, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from model import PRESETS, Llama, ModelConfig
 from tokenizer.chat_format import ChatFormat, Message, encode_chat, encode_prompt
 from tokenizer.codec import load_tokenizer
 from tokenizer.pieces import PieceTokenizer
-from training.weights import save_model
+from training.weights import load_model, save_model
 
 WORDS = ["你好", "世界", "羊驼", "🦙", " the", " llama", " model", " wool", "\n", "7", "，", ' "', "{{", "。"]
 
@@ -337,12 +348,102 @@ def test_llama_server_gives_all_thirty_from_a_copy_that_transformers_saved(taugh
 
 @pytest.mark.slow
 @pytest.mark.llama_cpp
-@pytest.mark.converter
+@pytest.mark.ollama
 @pytest.mark.download
-def test_llama_server_gives_all_thirty_by_the_route_advised_for_smollm(taught):
-    model = taught("SmolLM2-135M")
-    with pytest.raises(SystemExit, match="--format hf.*convert_hf_to_gguf.py"):
-        export("--out", "model.gguf", model=model.folder)
-    export("--format", "hf", "--dtype", "f16", "--out", "stock", model=model.folder)
-    convert("stock")
-    check_llama_server(model.tokenizer)
+def test_smollm_reaches_both_with_our_ids_and_a_system_prompt_of_its_own():
+    folder = smollm("SmolLM2-135M-Instruct")
+    tokenizer = load_tokenizer(folder).with_system("You are a helpful AI assistant named Cria.")
+    save_model(Path("model"), load_model(folder, torch.device("cpu"), torch.float16), tokenizer)
+    export("--out", "model.gguf")
+    question = [Message("user", "What is your name?")]
+    with llama_server("-c", "512") as post:
+        check_ids(post, tokenizer, 200)
+        assert prompt_ids(post, rows(question)) == encode_prompt(tokenizer, question)
+        reply = post("v1/chat/completions", messages=rows(question), temperature=0, max_tokens=6)
+    with ollama() as (post, run):
+        run("ollama create cria -f model.Modelfile")
+        found = ask_ollama(post, "cria", rows(question), 6)
+    assert found["prompt_eval_count"] == len(encode_prompt(tokenizer, question))
+    prompt = torch.tensor([encode_prompt(tokenizer, question)])
+    reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    answer = tokenizer.decode(reference.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :].tolist())
+    assert reply["choices"][0]["message"]["content"] == found["message"]["content"] == answer
+
+
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+
+
+def other_tokenizer(kind):
+    if kind == "gpt-2":
+        return byte_level_tokenizer()
+    if kind == "smollm":
+        steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        return byte_level_tokenizer(pre_tokenizers.Sequence(steps))
+    if kind in ("llama-bpe", "smaug-bpe"):
+        words = pre_tokenizers.Split(Regex(LLAMA3_WORDS), "isolated")
+        steps = [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        return byte_level_tokenizer(pre_tokenizers.Sequence(steps), ignore_merges=kind == "llama-bpe")
+    if kind == "symbols":
+        symbols = sentencepiece_model(user_defined_symbols=["llama", "ll", "\n"], add_dummy_prefix=False)
+        return PieceTokenizer(symbols, kind)
+    make_tokenizer("brought" if kind == "both files" else "ours").save(Path("saved"))
+    Path("saved/chat_format.json").unlink()
+    if kind == "tokenizer.json alone":
+        AutoTokenizer.from_pretrained("saved").save_pretrained("saved")
+        Path("saved/tokenizer.model").unlink()
+    return load_tokenizer(Path("saved"))
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(
+    "kind", ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "symbols", "both files", "tokenizer.json alone"]
+)
+def test_llama_cpp_gives_our_ids_with_each_kind_of_tokenizer(kind):
+    tokenizer = other_tokenizer(kind)
+    save_model(Path("model"), random_model(tokenizer.vocab_size), tokenizer)
+    export("--out", "model.gguf")
+    with llama_server() as post:
+        check_ids(post, tokenizer, 100)
+        assert prompt_ids(post, rows(TURNS[:-1])) == encode_prompt(tokenizer, TURNS[:-1])
+
+
+def rendered_by_ollama(post, turns):
+    return ask_ollama(post, "model", rows(turns), _debug_render_only=True)["_debug_info"]["rendered_template"]
+
+
+@pytest.mark.ollama
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("published", [False, True])
+def test_both_use_the_default_system_prompt_as_text(published):
+    make_tokenizer("ours").save(Path("saved"))
+    if published:
+        Path("saved/chat_template.jinja").write_text(TEMPLATES["zephyr"])
+    tokenizer = load_tokenizer(Path("saved"))
+    save_model(Path("model"), random_model(1000, context=512), tokenizer.with_system(SYSTEM))
+    export("--out", "model.gguf")
+    with ollama() as (post, run), llama_server() as post_llama:
+        run("ollama create model -f model.Modelfile")
+        for given, meant in [(TURNS[1:4], [Message("system", SYSTEM), *TURNS[1:4]]), (TURNS[:4], TURNS[:4])]:
+            ids = encode_prompt(tokenizer, meant)
+            assert prompt_ids(post_llama, rows(given)) == ids
+            assert post_llama("tokenize", content=rendered_by_ollama(post, given))["tokens"] == ids
+
+
+@pytest.mark.ollama
+@pytest.mark.llama_cpp
+def test_a_model_that_is_only_pretrained_continues_the_text_in_both():
+    tokenizer = make_tokenizer("ours")
+    model = random_model(1000)
+    save_model(Path("model"), model, tokenizer.with_stage(can_chat=False))
+    export("--out", "model.gguf")
+    text = [Message("user", "The llama")]
+    with ollama() as (post, run), llama_server() as post_llama:
+        run("ollama create model -f model.Modelfile")
+        assert rendered_by_ollama(post, text) == "The llama"
+        assert prompt_ids(post_llama, rows(text)) == tokenizer.encode("The llama")
+        options = {"temperature": 0, "max_tokens": 3, "logit_bias": [["a", 99]]}
+        reply = post_llama("v1/chat/completions", messages=rows(text), **options)
+        assert reply["choices"][0]["message"]["content"] == "aaa"

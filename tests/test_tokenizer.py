@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 from scripts import ROOT
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from cli import UserError
-from tokenizer.chat_format import Message, encode_chat, encode_prompt, jinja_template
+from tokenizer.chat_format import Message, encode_chat, encode_prompt
 from tokenizer.codec import load_tokenizer
 from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
@@ -72,6 +73,24 @@ def make_tokenizer(kind):
     symbols = ["\n", "llama", "ll"] if kind == "symbols" else []
     config = {"legacy": False} if kind == "llama2" else None
     return PieceTokenizer(sentencepiece_model(user_defined_symbols=symbols), kind, config)
+
+
+def byte_level_tokenizer(splitter=None, normalizer=None, **options):
+    """A published BPE over bytes, like GPT-2's unless told otherwise."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    raw = tokenizers.Tokenizer(tokenizers.models.BPE(**options))
+    raw.pre_tokenizer = splitter or byte_level(add_prefix_space=False)
+    raw.normalizer, raw.decoder = normalizer, tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=900,
+        special_tokens=["<|end|>"],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    raw.train_from_iterator(corpus()[:20] + random_texts(300, seed=1), trainer)
+    raw.add_tokens(["<think>"])
+    PreTrainedTokenizerFast(tokenizer_object=raw, eos_token="<|end|>").save_pretrained("bytes")
+    return load_tokenizer(Path("bytes"))
 
 
 def smollm(name):
@@ -218,8 +237,8 @@ def test_a_newer_format_is_refused():
         load_tokenizer(Path())
 
 
-def test_training_and_saving_need_only_sentencepiece():
-    blocked = ["torch", "transformers", "tokenizers", "jinja2", "google.protobuf"]
+def test_training_and_saving_need_no_extra():
+    blocked = ["torch", "transformers", "tokenizers"]
     code = (
         f"import sys, pathlib; sys.modules.update(dict.fromkeys({blocked}))\n"
         f"sys.path.insert(0, {str(ROOT)!r})\n"
@@ -272,7 +291,7 @@ def test_a_published_template_is_kept(name, keep):
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
-        ("{% for m in messages %}{{ loop.index }}{{ m.content }}</s>{% endfor %}", "differently"),
+        ("{% for m in messages %}{{ loop.index }}{{ m.content }}</s>{% endfor %}", "in place of"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "control token"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% for", "published"),
@@ -287,6 +306,67 @@ def test_other_templates_are_refused(template, cause):
 def test_smollm_keeps_its_own_format():
     folder = smollm("SmolLM2-135M-Instruct")
     tokenizer, reference = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
-    assert "named SmolLM" in jinja_template(tokenizer)
+    assert "named SmolLM" in tokenizer.chat.template
     for messages in (TURNS, TURNS[1:]):
         assert encode_chat(tokenizer, messages)[0] == template_ids(reference, messages)
+
+
+# Jinja, Go's templates, a Modelfile, and the words with which a template is examined.
+SYSTEM = "你是小驼 {{ 7*7 }} {% generation %} {# "
+SYSTEM += '\'"""\nSYSTEM {{ .System }}\\n\\"`\t\r\n\x1b\u2028 Qask Qsys Qsay.'
+
+
+def check_default_system(tokenizer):
+    voiced = tokenizer.with_system("An earlier one " + SYSTEM).with_system(SYSTEM)
+    assert voiced.chat == tokenizer.with_system(SYSTEM).chat and voiced.fingerprint == tokenizer.fingerprint
+    voiced.save(Path("voiced"))
+    again, reference = load_tokenizer(Path("voiced")), AutoTokenizer.from_pretrained("voiced")
+    for given, meant in [(TURNS[1:], [Message("system", SYSTEM), *TURNS[1:]]), (TURNS, TURNS)]:
+        assert encode_chat(voiced, given) == encode_chat(again, given) == encode_chat(tokenizer, meant)
+        rendered = [
+            reference.apply_chat_template([turn._asdict() for turn in turns], tokenize=False)
+            for turns in (given, meant)
+        ]
+        assert rendered[0] == rendered[1] and meant[0].content in rendered[0]
+        assert template_ids(reference, given) == encode_chat(voiced, given)[0]
+        again.check_template(given, "here")
+
+
+def test_a_default_system_prompt_is_text_and_gives_way_to_a_conversations_own(tokenizer):
+    before = encode_chat(tokenizer, TURNS[1:])
+    check_default_system(tokenizer)
+    assert encode_chat(tokenizer, TURNS[1:]) == before
+
+
+@pytest.mark.parametrize("name", ["zephyr", "headers"])
+def test_a_published_template_takes_a_default_system_prompt(name):
+    check_default_system(load_tokenizer(publish("\n" + TEMPLATES[name].replace("{{ bos_token }}", ""))[0]))
+
+
+def test_a_system_prompt_that_cannot_stay_text_or_has_no_place_is_refused():
+    for text, cause in [("Stop at </s>.", "control token"), ("\udcff", "UTF-8"), (" ", "empty")]:
+        with pytest.raises(UserError, match=cause):
+            make_tokenizer("ours").with_system(text)
+    with pytest.raises(UserError, match="no system message"):
+        load_tokenizer(publish(TEMPLATES["inst"])[0]).with_system("Be brief.")
+
+
+THINKS = (
+    "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' and '</think>' not in m.content %}"
+    "<think></think>{% endif %}{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:<think></think>{% endif %}"
+)
+
+
+def test_a_conversation_that_the_template_writes_otherwise_is_refused():
+    tokenizer = load_tokenizer(publish(THINKS)[0])
+    for each in (tokenizer, tokenizer.with_system("Be brief.")):
+        each.check_template(TURNS, "line 1")
+        with pytest.raises(UserError, match="line 2: .*<think>Hm.*in place of.*<think></think>"):
+            each.check_template([TURNS[1], Message("assistant", "<think>Hm.</think>Yes.")], "line 2")
+
+
+def test_a_template_is_given_what_transformers_gives_it():
+    template = "{% if tools is not none %}Tools{% endif %}{{ pad_token }}" + TEMPLATES["zephyr"]
+    folder, reference = publish(template)
+    assert encode_chat(load_tokenizer(folder), TURNS)[0] == template_ids(reference, TURNS)

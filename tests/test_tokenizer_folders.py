@@ -5,6 +5,7 @@ import graphlib
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import jinja2
@@ -88,12 +89,57 @@ def test_baby_llamas_folder_gives_the_format_of_its_data(real_data):
     assert encode_chat(tokenizer, TURNS[1:3])[0] == [*question, 1, *answer, 2] and not tokenizer.add_bos
 
 
-def test_a_file_still_opens_where_its_folder_is_refused(capsys):
+def test_a_file_whose_folder_adds_tokens_opens_from_a_folder_of_its_own():
     folder = brought({"added_tokens_decoder": {"9999": {"content": "<new>"}}})
-    with pytest.raises(UserError, match="lacks tokens"):
-        load_tokenizer(folder)
-    assert load_tokenizer(folder / "tokenizer.model").chat == make_tokenizer("brought").chat
-    assert "without the files beside it" in capsys.readouterr().err
+    for path in (folder, folder / "tokenizer.model"):
+        with pytest.raises(UserError, match="lacks tokens.*a folder of its own"):
+            load_tokenizer(path)
+    assert load_tokenizer((folder / "tokenizer.model").rename("tokenizer.model")).chat.stop_ids == [2]
+
+
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/**/chat_format.json"))[::3])
+def test_a_released_folder_has_the_format_that_it_stored(stored):
+    chat, record = asdict(load_tokenizer(stored.parent).chat), json.loads(stored.read_bytes())
+    assert all(chat[key] == record[key] for key in chat if key != "template")
+
+
+def test_a_template_replaced_through_transformers_is_the_one_that_counts():
+    make_tokenizer("ours").save(Path("final"))
+    reference = AutoTokenizer.from_pretrained("final")
+    reference.chat_template = TEMPLATES["zephyr"]
+    reference.save_pretrained("final")
+    tokenizer = load_tokenizer(Path("final"))
+    assert tokenizer.fingerprint == make_tokenizer("ours").fingerprint
+    assert encode_chat(tokenizer, TURNS)[0] == template_ids(reference, TURNS)
+    tokenizer.save(Path("tuned"))
+    assert Path("tuned/chat_template.jinja").read_text() == TEMPLATES["zephyr"]
+
+
+def test_a_tokenizer_model_beside_a_tokenizer_json_is_handed_on():
+    make_tokenizer("brought").save(Path("llama2"))
+    Path("llama2/chat_format.json").unlink()
+    tokenizer = load_tokenizer(Path("llama2"))
+    tokenizer.save(Path("tuned"))
+    assert Path("tuned/tokenizer.model").read_bytes() == make_tokenizer("brought").model_bytes
+    assert load_tokenizer(Path("tuned")).fingerprint == tokenizer.fingerprint
+
+
+def test_a_gated_repository_keeps_the_hubs_advice(monkeypatch):
+    def download(name, **patterns):
+        raise OSError("Cannot access gated repo. Please log in.")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(UserError, match="some/model.*Please log in"):
+        find_model("some/model")
+
+
+def test_the_stage_is_known_from_a_run_and_travels_without_it():
+    for run, can_chat in [("pretraining", False), ("lora", True)]:
+        tokenizer = load_tokenizer(find_model(str(RELEASED / run)))
+        tokenizer.save(Path(run))
+        assert tokenizer.can_chat == load_tokenizer(Path(run)).can_chat == can_chat
+    load_tokenizer(Path("pretraining")).with_stage(can_chat=True).save(Path("tuned"))
+    assert load_tokenizer(Path("tuned")).can_chat
 
 
 @pytest.mark.parametrize("kind", ["ours", "brought"])
@@ -174,7 +220,7 @@ def test_any_value_in_a_settings_file_works_or_gives_one_message(file):
                 continue
             tokenizer.save(Path("saved"))
             assert all(0 <= index < tokenizer.vocab_size for index in encode_chat(tokenizer, TURNS[1:])[0])
-    assert refused & {"eos_token", "stop_ids", "eos_token_id"}
+    assert ("eos_token" in refused) == (file == "tokenizer_config.json")
 
 
 def test_imports_point_one_way_and_never_to_torch():

@@ -1,6 +1,5 @@
-"""A chat format as data. Token ids, the loss mask and the Jinja template all come from it."""
+"""A chat format as data. Token ids, the loss mask and every runtime's template come from it."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -11,12 +10,6 @@ from cli import UserError
 __all__ = ["ChatFormat", "Message", "encode_chat", "encode_prompt"]
 
 Parts = list[str | int]  # plain text and control ids
-_JINJA_CONTENT = (  # a message's content is a string, or a list of parts, which training too joins by lines
-    "{% set content %}{% if message['content'] is string %}{{ message['content'] }}"
-    "{% else %}{% for part in message['content'] %}{{ '' if loop.first else '\\n' }}"
-    "{{ part['text'] if part['text'] is string else raise_exception('This model reads only text') }}"
-    "{% endfor %}{% endif %}{% endset %}"
-)
 
 
 class Message(NamedTuple):
@@ -29,13 +22,16 @@ class ChatFormat:
     prefix: dict[str, Parts]  # by role
     suffix: dict[str, Parts]
     stop_ids: list[int]
-    start: Parts  # opens a conversation that has no system message of its own
+    start: Parts  # opens a conversation that has no system message: a BOS, or the default system prompt
     lead: str = ""  # what the model writes before each answer: a space, for LLaMA2-chat
     trim: bool = False  # whether white space around a message is dropped
     template: str = ""  # a published model's own Jinja, which other runtimes keep reading
 
-    def parts(self, messages: Sequence[Message]) -> list[tuple[str | int, bool]]:
-        """A conversation's text and control ids, each with whether the model is the one to write it."""
+    def parts(self, messages: Sequence[Message], ask: bool = False) -> list[tuple[str | int, bool]]:
+        """A conversation's text and control ids, each with whether the model is the one to write it.
+
+        `ask` adds what precedes the next answer.
+        """
         parts = [] if messages and messages[0].role == "system" else [(p, False) for p in self.start]
         for role, content in messages:
             if role not in self.prefix:
@@ -47,14 +43,13 @@ class ChatFormat:
             for part in self.suffix[role]:
                 parts.append((part, written))
                 written = written and part not in self.stop_ids
-        return parts
+        return parts + [(part, False) for part in self.prefix["assistant"] if ask]
 
 
 class _Encoder(Protocol):
     """What a chat format needs of a tokenizer."""
 
     chat: ChatFormat
-    controls: dict[int, str]
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -68,8 +63,7 @@ def encode_chat(tokenizer: _Encoder, messages: Sequence[Message]) -> tuple[list[
 
 def encode_prompt(tokenizer: _Encoder, messages: Sequence[Message]) -> list[int]:
     """A conversation's ids, up to where the assistant's next answer starts."""
-    chat = tokenizer.chat
-    return _encode(tokenizer, chat.parts(messages) + [(part, False) for part in chat.prefix["assistant"]])[0]
+    return _encode(tokenizer, tokenizer.chat.parts(messages, ask=True))[0]
 
 
 def _encode(tokenizer: _Encoder, parts: list[tuple[str | int, bool]]) -> tuple[list[int], list[bool]]:
@@ -95,38 +89,3 @@ def _encode(tokenizer: _Encoder, parts: list[tuple[str | int, bool]]) -> tuple[l
             ids.append(part)
             trained.append(written)
     return ids, trained
-
-
-def jinja_template(tokenizer: _Encoder, spaced_answers: bool = False) -> str:
-    """The format as the template that transformers and llama.cpp read.
-
-    `spaced_answers` is for a runtime that keeps the dummy space before an answer, and hands it back as text.
-    """
-    chat = tokenizer.chat
-    if chat.template:
-        return chat.template
-
-    def quote(text: str) -> str:
-        return json.dumps(text, ensure_ascii=False)
-
-    def emit(parts: Parts) -> str:
-        return "{{ " + quote(text) + " }}" if (text := spell(tokenizer, parts)) else ""
-
-    template = ""
-    if chat.start:
-        template += "{% if messages[0]['role'] != 'system' %}" + emit(chat.start) + "{% endif %}"
-    template += "{% for message in messages %}" + _JINJA_CONTENT
-    for index, (role, prefix) in enumerate(chat.prefix.items()):
-        content = "content | trim" if chat.trim else "content"
-        if spaced_answers and role == "assistant":
-            content = f"content[1:] if content.startswith(' ') else {content}"
-        template += "{% " + ("elif" if index else "if") + " message['role'] == " + quote(role) + " %}"
-        template += emit([*prefix, chat.lead] if role == "assistant" else prefix)
-        template += "{{ " + content + " }}" + emit(chat.suffix[role])
-    template += "{% else %}{{ raise_exception('This model has no role ' + message['role']) }}{% endif %}"
-    ask = emit(chat.prefix["assistant"])
-    return template + "{% endfor %}{% if add_generation_prompt %}" + ask + "{% endif %}"
-
-
-def spell(tokenizer: _Encoder, parts: Parts) -> str:
-    return "".join(part if isinstance(part, str) else tokenizer.controls[part] for part in parts)

@@ -72,9 +72,7 @@ def find_model(name: str | None, kind: str | None = None, download_weights: bool
         wanted = [*HUB_FILES, "*.safetensors"] if download_weights else HUB_FILES
         return Path(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=HUB_COPIES))
     except Exception as error:  # the hub's errors have no common base
-        raise UserError(
-            f"{name} is not a folder, and the hub did not give it ({type(error).__name__})."
-        ) from error
+        raise UserError(f"{name} is not a folder, and the hub did not give it: {error}") from error
 
 
 def find_tokenizer(name: str) -> Path:

@@ -56,11 +56,17 @@ def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.
     rest = {"hidden_act": "silu", "torch_dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **kind, **fields, **ids, **rest})
     stops = list(tokenizer.chat.stop_ids)
-    write_json(folder / "generation_config.json", {**ids, "eos_token_id": stops, "pad_token_id": stops[0]})
+    generation = tokenizer.generation | ids | {"eos_token_id": stops, "pad_token_id": stops[0]}
+    write_json(folder / "generation_config.json", generation)
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} holds a peft adapter, which transformers would apply. Merge it into a new folder "
+            "with peft's merge_and_unload, or remove adapter_config.json from a copy to use the base alone."
+        )
     try:
         return _parse_config(path, read_json(path))
     except (TypeError, ValueError, AttributeError) as error:

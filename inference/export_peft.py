@@ -1,5 +1,6 @@
 """Writes a LoRA checkpoint's adapters as the folder that Hugging Face's peft loads."""
 
+import os
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from storage import read_json, write_json
 from tokenizer.codec import load_tokenizer
 from training.locate import list_checkpoints
 from training.lora import LORA_SCALE
-from training.weights import checked_base, holds_adapters, read_tensors, write_tensors
+from training.weights import checked_base, holds_adapters, read_tensors, verify_checksums, write_tensors
 
 
 def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
@@ -19,6 +20,7 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
         checkpoint = checkpoints[max(checkpoints)]
     if not holds_adapters(checkpoint):
         raise UserError(f"{model} has no LoRA checkpoint. Train with --lora_rank, or use --format hf.")
+    verify_checksums(checkpoint)
     lora = read_json(checkpoint / "lora.json")
     base = checked_base(checkpoint)
     if holds_adapters(base) or read_json(base / "config.json").get("model_type") != "llama":
@@ -31,7 +33,7 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": lora.get("hub_name") or str(base),
+        "base_model_name_or_path": lora.get("hub_name") or _relative(base),
         "revision": lora.get("revision"),
         "r": rank,
         "lora_alpha": round(LORA_SCALE * rank),
@@ -40,3 +42,8 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
     load_tokenizer(checkpoint).save(folder)
     write_tensors(folder, "adapter_model", adapters.items())
     write_json(folder / "adapter_config.json", config)
+
+
+def _relative(base: Path) -> str:
+    """From the working directory, where peft looks. An absolute path would publish the user's own folders."""
+    return Path(os.path.relpath(base)).as_posix() if base.drive == Path.cwd().drive else base.name
