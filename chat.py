@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cli import UserError, launch, notice
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
-from inference.opening import is_only_pretrained, open_folder
+from inference.opening import open_folder
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
 from training.devices import pick_device, pick_dtype
@@ -27,7 +27,7 @@ class Settings:
     prompt: str | None = None
     """Answer this on standard output, then exit."""
     raw: bool = False
-    """Continue the text, with no chat template: for a model that is only pretrained."""
+    """Continue the text, with no chat template. A model that is only pretrained always does."""
     temperature: float = 0.7
     """0 always takes the likeliest token."""
     top_k: int = 50
@@ -51,8 +51,10 @@ def main(settings: Settings) -> None:
     device = pick_device(settings.device)
     folder = find_model(settings.model)
     model, tokenizer = open_folder(folder, device, pick_dtype("auto", device))
-    if not settings.raw and is_only_pretrained(folder):
-        notice("This model is only pretrained, so it cannot chat yet. Pass --raw to let it continue a text.")
+    if not tokenizer.can_chat:
+        if settings.system:
+            raise UserError(f"{folder} is only pretrained, so it cannot chat. Leave --system out.")
+        notice("This model is only pretrained, so it continues your text.")
     sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, settings.repetition_penalty)
     generator = Generator(model, tokenizer.vocab_size, sampling, settings.seed)
     opening = [Message("system", settings.system)] if settings.system else []
@@ -64,7 +66,7 @@ def main(settings: Settings) -> None:
         if settings.prompt is None and text.strip() == "/clear":
             history = opening
             notice("(The conversation is forgotten.)")
-        elif settings.raw:
+        elif settings.raw or not tokenizer.can_chat:
             _print(continuation(generator, tokenizer, text, limit))
         else:
             try:

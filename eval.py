@@ -16,7 +16,7 @@ from corpus.reader import Reader
 from inference.eval_data import EvalFile, read_file, read_prompts
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.markdown import markdown_table
-from inference.opening import is_only_pretrained, open_model
+from inference.opening import open_model
 from inference.scoring import Score, figures, score_file
 from model import Llama
 from tokenizer.chat_format import Message
@@ -91,7 +91,7 @@ def main(settings: Settings) -> None:
         for source, named in sources.items():
             groups = _by_kind([scores[path.resolve()] for path in named])
             column["sources"] += [{"source": source, **figures(group)} for group in groups]
-        if (raw := is_only_pretrained(folder)) and prompts:
+        if (raw := not tokenizer.can_chat) and prompts:
             notice(f"{name} is only pretrained, so it continues each prompt as text.")
         for turns in prompts:
             asked = {"prompt": turns[-1].content, "messages": [turn._asdict() for turn in turns]}

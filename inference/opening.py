@@ -1,17 +1,14 @@
 """Opens a model together with its tokenizer."""
 
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from cli import UserError
 from inference.rounding import round_weight
 from model import Llama
-from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.devices import pick_device, pick_dtype
-from training.locate import find_model, run_folder_of
+from training.locate import find_model
 from training.model_config import check_vocabulary
 from training.weights import load_model, read_weights
 
@@ -34,9 +31,3 @@ def open_folder(folder: Path, device: torch.device, dtype: torch.dtype) -> tuple
             if name in parameters and stored.dtype != dtype:
                 parameters[name].data.copy_(round_weight(name, stored.to(device), dtype))
     return model, tokenizer
-
-
-def is_only_pretrained(model: Path) -> bool:
-    with suppress(OSError, UserError):
-        return read_json(run_folder_of(model.resolve()) / "settings.json").get("kind") == "pretrain"
-    return False

@@ -178,12 +178,17 @@ def test_the_system_message_outlives_dropped_turns_and_a_clear(monkeypatch, caps
 
 
 @pytest.mark.parametrize("place", ["final", "checkpoints/step_000003"])
-def test_a_model_that_was_only_pretrained_hints_at_raw(place, capsys):
+def test_a_model_that_was_only_pretrained_continues_the_text(place, capsys):
+    def answer(*flags):
+        call("chat", "--model", "run", "--prompt", "hi", "--max_new_tokens", 5, "--temperature", 0, *flags)
+        return capsys.readouterr().out
+
     save_model(Path("run", place), random_model(1000), make_tokenizer("ours"))
-    for kind, flags, hinted in [("pretrain", [], True), ("pretrain", ["--raw"], False), ("sft", [], False)]:
+    for kind in ("sft", "pretrain"):
         Path("run/settings.json").write_text(json.dumps({"kind": kind}))
-        call("chat", "--model", "run", "--prompt", "hi", "--max_new_tokens", 1, *flags)
-        assert ("--raw" in capsys.readouterr().err) == hinted
+        assert (answer() == answer("--raw")) == (kind == "pretrain")
+    with pytest.raises(SystemExit, match="only pretrained"):
+        answer("--system", "Be brief.")
 
 
 def test_python_callers_give_paths_as_strings_or_paths(capsys):
