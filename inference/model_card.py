@@ -17,6 +17,7 @@ from inference.markdown import escape, markdown_table
 from model import Llama
 from runtime.curves import whole_history
 from runtime.saved_run import SavedRun, read_saved_run
+from tokenizer.codec import load_tokenizer
 from training.locate import run_folder_of, step_of
 from training.lora import base_link
 from training.weights import is_same_model
@@ -57,7 +58,7 @@ def write_model_card(folder: Path, name: str, model: Llama, source: Path) -> Non
         f"of {config.max_position_embeddings:,} tokens. Exported by crialm.",
         "## How to run it",
     ]
-    if stages and stages[-1].runs[-1].kind == "pretrain":
+    if not load_tokenizer(folder).can_chat:
         parts += ["It is only pretrained: it continues text, and cannot chat.", _USAGE.format('"The"')]
     else:
         parts.append(_USAGE.format('[{"role": "user", "content": "Hello!"}]'))

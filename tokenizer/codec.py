@@ -1,5 +1,6 @@
 """Opens a tokenizer with its chat format. A folder means here what it means to transformers."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +54,7 @@ def _open(folder: Path, named: Path) -> Tokenizer:
     if described:
         stop_ids = tokenizer.generation.get("eos_token_id", record.get("stop_ids"))
         tokenizer.chat = _chat_format(tokenizer, config.get("chat_template"), stop_ids, folder)
-    kind = _kind_of_run(folder.resolve())
-    tokenizer.can_chat = kind != "pretrain" if kind else bool(record.get("can_chat", True))
+    tokenizer.can_chat = _can_chat(folder.resolve(), record)
     return tokenizer
 
 
@@ -98,11 +98,13 @@ def _chat_format(tokenizer: Tokenizer, template: Any, stop_ids: Any, folder: Pat
         ) from error
 
 
-def _kind_of_run(folder: Path) -> str | None:
-    """Which script made this final/ or checkpoint, if it still lies in its run."""
+def _can_chat(folder: Path, record: dict[str, Any]) -> bool:
+    """A final/ or checkpoint that still lies in its run is of that run's kind, whichever release saved it."""
     place = folder.parent if folder.parent.name == "checkpoints" else folder
-    in_run = place.name in ("final", "checkpoints")
-    return _read(place.parent / "settings.json").get("kind") if in_run else None
+    with suppress(OSError, UserError):
+        if place.name in ("final", "checkpoints"):
+            return read_json(place.with_name("settings.json"), "kind")["kind"] != "pretrain"
+    return bool(record.get("can_chat", True))
 
 
 def _read(path: Path) -> dict[str, Any]:
