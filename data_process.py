@@ -8,7 +8,7 @@ from typing import Any, Literal
 import tyro
 
 from cli import UserError, command, launch, printable
-from corpus.files import find_splits
+from corpus.files import distinct, find_splits
 from corpus.prepare import Recipe, prepare
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
 from training.locate import find_tokenizer
@@ -44,7 +44,7 @@ class Settings:
     skip_bad_records: bool = False
     """Count records that cannot be read and go on, instead of stopping at the first."""
     val_data: tuple[str, ...] = ()
-    """Files, folders or globs to hold out for validation. Default: 1% of the documents."""
+    """Files, folders or globs to hold out. Default: a validation split, or else 1% of the documents."""
 
 
 def main(settings: Settings) -> None:
@@ -54,8 +54,10 @@ def main(settings: Settings) -> None:
     if settings.tokenizer and settings.vocab_size:
         raise UserError("--tokenizer brings its own vocabulary. Leave out --vocab_size, or --tokenizer.")
     out_dir = settings.out_dir or (_DEFAULT_DIR if settings.sources else SAMPLE_DIR)
+    found = find_splits(settings.sources or [SAMPLE_TEXT], settings.val_data, plain_text=True)
+    val_files = distinct(path for splits in found for path in splits.validation)
+    files = distinct([*val_files, *(path for splits in found for path in splits.train)])[len(val_files) :]
     # A source folder may contain the output of an earlier run.
-    files, val_files = find_splits(settings.sources or [SAMPLE_TEXT], settings.val_data)
     files = [path for path in files if not path.resolve().is_relative_to(out_dir.resolve())] or files
     recipe = Recipe(**{field.name: getattr(settings, field.name) for field in fields(Recipe)})
     named = Path(settings.tokenizer).as_posix() if settings.tokenizer else None
@@ -65,6 +67,8 @@ def main(settings: Settings) -> None:
     meta = prepare(files, out_dir, replace(recipe, tokenizer=tokenizer), workers, val_files=val_files)
 
     _print_table(meta)
+    for note in (*meta.get("notes", ()), *(note for splits in found for note in splits.notes())):
+        _say(note)
     held_out = sum(size for name, size in meta["shards"].items() if name.startswith("val"))
     _say(
         f"{out_dir} holds {meta['tokens'] - held_out:,} tokens for training, {held_out:,} for validation, "
@@ -87,14 +91,12 @@ def _print_table(meta: dict[str, Any], most: int = 20) -> None:
     if len(sources) > 1:
         label = "total" if len(sources) <= most else f"total of {len(sources):,} (each is in meta.json)"
         rows.append((label, meta))
-    print(f"{'documents':>11} {'tokens':>15} {'chars/token':>11}  source (dropped)")
+    print(f"{'documents':>11} {'tokens':>15} {'chars/token':>11}  source (dropped or mended)")
     for name, source in rows:
         ratio = source["characters"] / max(1, source["tokens"])
         dropped = ", ".join(f"{reason}: {count:,}" for reason, count in source["skipped"].items())
         label = f"{name} ({dropped})" if dropped else name
         _say(f"{source['documents']:>11,} {source['tokens']:>15,} {ratio:>11.2f}  {label}")
-    for note in meta.get("notes", ()):
-        _say(note)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,80 @@
-"""The policies that make a conversation fit to train on. Each use of one is counted."""
+"""What makes text fit to train on: no markers at its edges, none lost by the tokenizer, turns in order."""
 
+import re
+import unicodedata
 from collections import Counter
+from dataclasses import dataclass, field
 
-from corpus.records import Context
+from corpus.records import BadRecord, Context
 from tokenizer.chat_format import Message
+from tokenizer.codec import Tokenizer
+
+# How models spell their control tokens. Data that was exported for one of them still holds these.
+_USUAL_MARKERS = [
+    r"<(?:\|im_start\||start_of_turn)>(?:system|user|assistant|model)(?:\n|\Z)",  # these name a role
+    r"<\|start_header_id\|>\w+<\|end_header_id\|>",
+    r"<[|｜][^\s<>|｜]{1,40}[|｜]>",  # ChatML, LLaMA 3, Phi, Zephyr, GPT-2, DeepSeek
+    r"</?s>|\[/?INST\]|<</?SYS>>",  # LLaMA 2, Mistral
+    r"<(?:bos|eos|pad|start_of_turn|end_of_turn)>",  # Gemma
+    r"\[gMASK\]|<(?:sop|eop|eoh|eoa|eom|reserved_\d+)>",  # ChatGLM, InternLM, MOSS, Baichuan
+]
+MARKER = re.compile("|".join(_USUAL_MARKERS))
+_FIRST_MARKER = re.compile(rf"\s*(?:{MARKER.pattern})\s*")
+_LAST_MARKER = re.compile(rf"\s*(?:{MARKER.pattern})\s*\Z")
+_ANSWER_OPENS = re.compile(
+    r"\[/INST\]|<[|｜][Aa]ssistant[|｜]>|(?:im_start\||start_of_turn|header_id\|)>(?:assistant|model)\b"
+)
+_BETWEEN_DOCUMENTS = re.compile(r"(?<=</s>)\s*(?=<s>)|(?<=<\|im_end\|>)\s*(?=<\|im_start\|>)")
+
+
+def split_documents(text: str) -> list[str]:
+    """Older minimind records hold several documents, each between two markers."""
+    wrapped = text.startswith(("<s>", "<|im_start|>")) and not _ANSWER_OPENS.search(text)
+    return _BETWEEN_DOCUMENTS.split(text) if wrapped else [text]
+
+
+def without_markers(text: str, counts: Counter[str], at_start: bool = True, at_end: bool = True) -> str:
+    """The model would learn to spell out a marker at the edge of a text. Inside a sentence, one is text."""
+    start, end = 0, len(text)
+    while at_start and (found := _FIRST_MARKER.match(text, start)):
+        start = found.end()
+    if at_end and text.rstrip().endswith((">", "]", ">assistant", ">model")):
+        while found := _LAST_MARKER.search(text, max(start, end - 200), end):
+            end = found.start()
+    if start and _ANSWER_OPENS.search(text, start, end):
+        remedy = "Split it into its turns: the model's own chat template is applied for you"
+        raise BadRecord("a whole rendered chat in one field", f"found {text[:40]!r}", remedy)
+    if end - start < len(text):
+        counts["markers such as </s> removed"] += 1
+    return text[start:end]
+
+
+@dataclass
+class RoundTrip:
+    """Tells whether a text comes back from its ids.
+
+    Trying all would double the work. So each character is tried once, and a hundredth of the texts whole.
+    """
+
+    _spelled: set[str] = field(default_factory=set)
+    _allowance: float = 200_000  # characters that may still be tried whole
+
+    def keeps(self, tokenizer: Tokenizer, text: str) -> bool:
+        self._allowance += len(text) / 100
+        new = "" if self._spelled.issuperset(text) else "".join(sorted(set(text) - self._spelled))
+        if self._allowance > 0 or (new and not _comes_back(tokenizer, f"a{new}a")):
+            if not _comes_back(tokenizer, text):
+                self._allowance += 100 * len(text)  # so that all are tried where losses are common
+                return False
+            self._allowance -= len(text)
+        self._spelled.update(new)
+        return True
+
+
+def _comes_back(tokenizer: Tokenizer, text: str) -> bool:
+    """A dummy space, a composed accent, and a space in place of SentencePiece's sign for one are no loss."""
+    both = text, tokenizer.decode(tokenizer.encode(text))
+    return len({unicodedata.normalize("NFC", one).replace("▁", " ").strip() for one in both}) == 1
 
 
 def clean(messages: list[Message], counts: Counter[str]) -> list[Message]:

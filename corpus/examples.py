@@ -1,144 +1,23 @@
-"""Fine-tuning examples as tokens. An example is one conversation, or the two of a preference pair."""
+"""Fine-tuning examples as tokens, masked and cut. One is a conversation, or the two of a preference pair."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+
+import numpy as np
 
 from cli import UserError
-from corpus.files import find_files
+from corpus.files import find_splits
+from corpus.packing import TOKEN
 from corpus.reader import Reader
 from corpus.records import Context, Place
 from tokenizer.chat_format import Message, encode_chat
 from tokenizer.codec import Tokenizer
 
-PROMPT_TOO_LONG = "dropped: prompt longer than --max_seq_len"
 MAX_SEQ_LEN = 2**17  # the most that --max_seq_len takes
-# How other models spell their control tokens. Data that was exported for one of them still holds these.
-_USUAL_MARKERS = [
-    r"<[|｜][^\s<>|｜]{1,40}[|｜]>",  # ChatML, LLaMA 3, Phi, Zephyr, GPT-2, DeepSeek
-    r"</?s>|\[/?INST\]|<</?SYS>>",  # LLaMA 2, Mistral
-    r"<(?:bos|eos|start_of_turn|end_of_turn)>",  # Gemma
-    r"\[gMASK\]|<(?:sop|eop|eoh|eoa|eom|reserved_\d+)>",  # ChatGLM, InternLM, MOSS, Baichuan
-]
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    trained: list[bool]
-
-
-class Examples:
-    """Tokenizes examples, cuts them to `length`, and counts what the user should hear of."""
-
-    def __init__(
-        self,
-        name: str,
-        read: Callable[[Path], Iterator[tuple[Any, ...]]],
-        reader: Reader,
-        tokenizer: Tokenizer,
-        length: int,
-    ) -> None:
-        """`read` is the method of `reader` that yields a place and its conversations, together a `name`."""
-        self.name = name
-        self.reader = reader
-        self.tokenizer = tokenizer
-        self.length = length
-        self._read = read
-        self._marker = re.compile("|".join([*_USUAL_MARKERS, *map(re.escape, tokenizer.controls.values())]))
-        self._markers: Counter[str] = Counter()  # the number of examples that hold each
-        self._with_markers = 0
-        self._lengths: list[int] = []  # that each example would need
-        self._too_long = 0
-
-    def encode(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Place, list[Tokens]]]:
-        found = False
-        for path in paths:
-            for place, *conversations in self._read(path):
-                self._count_markers(conversations)
-                if sides := self._fit([Tokens(*encode_marked(self.tokenizer, c)) for c in conversations]):
-                    found = True
-                    yield path, place, sides
-        if not found:
-            reasons = "; ".join(self.reader.summary()) or "no records"
-            remedy = self._length_advice() if self._too_long else "Bring prompts with their answers"
-            names = ", ".join(map(str, paths[:3]))
-            raise UserError(f"{names}: no {self.name} is left to train on ({reasons}). {remedy}.")
-
-    def _count_markers(self, conversations: list[list[Message]]) -> None:
-        texts = (message.content for messages in conversations for message in messages)
-        if markers := {marker for text in texts for marker in self._marker.findall(text)}:
-            self._markers.update(sorted(markers))
-            self._with_markers += 1
-
-    def _fit(self, whole: list[Tokens]) -> list[Tokens]:
-        """The example cut to length, or nothing if that leaves nothing to learn."""
-        cuts: Counter[str] = Counter()
-        sides = []
-        for ids, trained in whole:
-            end = fit(ids, trained, self.length, cuts)
-            sides.append(Tokens(ids[:end], trained[:end]))
-        self._lengths.append(max(len(side.ids) for side in whole) - 1)
-        if cuts:
-            self._too_long += 1
-        if not all(side.ids for side in sides):
-            self.reader.counts[PROMPT_TOO_LONG] += 1
-            return []
-        if len(sides) == 2 and sides[0] == sides[1]:
-            self.reader.counts["dropped: chosen and rejected are the same within --max_seq_len"] += 1
-            return []
-        self.reader.counts.update(cuts.keys())  # once, even if both sides of a pair were cut
-        return sides
-
-    def warnings(self) -> list[str]:
-        lines = []
-        total = len(self._lengths)
-        if self._with_markers > 0.01 * total:
-            names = ", ".join(repr(marker) for marker, _ in self._markers.most_common(5))
-            lines.append(
-                f"warning: {self._with_markers:,} of {total:,} {self.name}s hold {names} as plain text, so "
-                "the model will learn to spell out such markers. Remove them, and any chat template, from "
-                "the data: the model's own control tokens are added for you."
-            )
-        if self._too_long > 0.1 * total:
-            lines.append(
-                f"warning: {self._too_long / total:.0%} of the {self.name}s are cut or dropped, being longer "
-                f"than {self.length:,} tokens. {self._length_advice()}."
-            )
-        return lines
-
-    def _length_advice(self) -> str:
-        needed = sorted(self._lengths)[len(self._lengths) * 19 // 20]
-        if needed > MAX_SEQ_LEN:
-            return f"Split or shorten them: --max_seq_len is at most {MAX_SEQ_LEN:,}"
-        if needed <= self.length:
-            return "Shorten the longest"
-        return f"--max_seq_len {math.ceil(needed / 64) * 64} would hold 95% of them whole"
-
-    def show(self, files: Sequence[str], count: int, labels: Sequence[str]) -> str:
-        """The first examples as the model sees them. `labels` tell an example's conversations apart."""
-        lines = []
-        for _, place, sides in islice(self.encode(find_files(files, plain_text=False)), count):
-            for label, (ids, trained) in zip(labels, sides, strict=True):
-                lines.append(f"{place}{label}: {len(ids)} tokens, {sum(trained)} trained")
-                for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda token: token[1]):
-                    kind = "trained" if is_trained else "masked"
-                    lines.append(f"  {kind:7}  {self._spell([token for token, _ in run])}")
-        lines.append("text is in quotes, and control tokens are outside them")
-        lines += [f"so far, {line}" for line in self.reader.summary()]
-        return "\n".join(lines + self.warnings())
-
-    def _spell(self, ids: list[int]) -> str:
-        words = []
-        for control, run in groupby(ids, key=self.tokenizer.controls.get):
-            if control:
-                words += [control for _ in run]
-            else:
-                words.append(repr(self.tokenizer.decode(list(run))))
-        return " ".join(words)
+_LONGEST_CHOSEN = 4096
 
 
 def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
@@ -152,13 +31,98 @@ def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[i
     return ids, trained
 
 
-def fit(ids: list[int], trained: list[bool], length: int, counts: Counter[str]) -> int:
-    """How many of the tokens to keep: up to the last target that a sequence of `length` holds."""
-    end = min(len(ids), length + 1)  # the last token is a target only, so takes no position
-    while end and not trained[end - 1]:
-        end -= 1
-    if not end:
-        counts[PROMPT_TOO_LONG] += 1
-    elif any(trained[end:]):
-        counts["cut at --max_seq_len"] += 1
-    return end
+def _up_to_last_target(tokens: np.ndarray) -> np.ndarray:
+    return tokens[: (tokens & 1).astype(np.uint8).tobytes().rfind(1) + 1]
+
+
+class Examples:
+    """Tokenizes examples, cuts them to `length`, and counts what the user should hear of."""
+
+    def __init__(
+        self, reader: Reader, tokenizer: Tokenizer, length: int, lengthen: bool, pairs: bool = False
+    ) -> None:
+        self.reader = replace(reader, tokenizer=tokenizer)
+        self.tokenizer = tokenizer
+        self.length = length
+        self.longest = max(length, _LONGEST_CHOSEN) if lengthen else length  # that `choose_length` may take
+        self.pairs = pairs
+        self.name = "pair" if pairs else "conversation"
+        self._needed: list[int] = []  # the length that would hold each example
+
+    def encode(self, path: Path) -> Iterator[tuple[Place, list[np.ndarray]]]:
+        """Each example's conversations, whole, as a cache stores their tokens."""
+        for place, *conversations in (self.reader.pairs if self.pairs else self.reader.conversations)(path):
+            sides = []
+            for ids, trained in (encode_marked(self.tokenizer, messages) for messages in conversations):
+                sides.append(
+                    _up_to_last_target(np.array(ids, TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8))
+                )
+            self._needed.append(max(map(len, sides)) - 1)  # the last token is a target only
+            yield place, sides
+
+    def choose_length(self) -> None:
+        self.length = max(self.length, min(self._length_for_most(), self.longest))
+
+    def _length_for_most(self) -> int:
+        """A round length that holds 95% of the examples so far, or 0 if `length` does."""
+        needed = sorted(self._needed or [0])[len(self._needed) * 19 // 20]
+        return math.ceil(needed / 64) * 64 if needed > self.length else 0
+
+    def cut(self, whole: list[np.ndarray]) -> list[np.ndarray]:
+        """The example cut to length, or nothing if that leaves nothing to learn."""
+        sides = [_up_to_last_target(side[: self.length + 1]) for side in whole]
+        if not all(map(len, sides)):
+            self.reader.counts["dropped: prompt longer than --max_seq_len"] += 1
+            return []
+        if self.pairs and np.array_equal(sides[0], sides[1]):
+            self.reader.counts["dropped: chosen and rejected are the same within --max_seq_len"] += 1
+            return []
+        if max(map(len, whole)) > self.length + 1:
+            self.reader.counts["cut at --max_seq_len"] += 1
+        return sides
+
+    def nothing_left(self, name: str) -> UserError:
+        reasons = "; ".join(self.reader.summary()) or "no records"
+        too_long = max(self._needed, default=0) > self.length
+        remedy = self._length_advice() if too_long else "Bring prompts with their answers"
+        return UserError(f"{name}: no {self.name} is left to train on ({reasons}). {remedy}.")
+
+    def summary(self) -> list[str]:
+        lines = self.reader.summary()
+        if (share := np.mean(np.array(self._needed) > self.length)) > 0.1:
+            lines.append(
+                f"warning: {share:.0%} of the {self.name}s are cut or dropped, being longer than "
+                f"{self.length:,} tokens. {self._length_advice()}."
+            )
+        return lines
+
+    def _length_advice(self) -> str:
+        if (needed := self._length_for_most()) > MAX_SEQ_LEN:
+            return f"Split or shorten them: --max_seq_len is at most {MAX_SEQ_LEN:,}"
+        return f"--max_seq_len {needed} would hold 95% of them whole" if needed else "Shorten the longest"
+
+    def show(self, sources: Sequence[str], count: int) -> str:
+        """The first examples as the model sees them. The rest is not read, so no length is chosen."""
+        self.length = self.longest
+        paths = (path for splits in find_splits(sources, (), plain_text=False) for path in splits.train)
+        examples = ((place, self.cut(whole)) for path in paths for place, whole in self.encode(path))
+        lines = []
+        for place, sides in islice((example for example in examples if example[1]), count):
+            for label, tokens in zip([", chosen", ", rejected"] if self.pairs else [""], sides, strict=True):
+                lines.append(f"{place}{label}: {len(tokens)} tokens, {(tokens & 1).sum()} trained")
+                for trained, run in groupby(tokens.tolist(), key=lambda token: token & 1):
+                    kind = "trained" if trained else "masked"
+                    lines.append(f"  {kind:7}  {self._spell([token >> 1 for token in run])}")
+        if not lines:
+            raise self.nothing_left(", ".join(sources[:3]))
+        lines.append("text is in quotes, and control tokens are outside them")
+        return "\n".join(lines + [f"so far, {line}" for line in self.summary()])
+
+    def _spell(self, ids: list[int]) -> str:
+        words = []
+        for control, run in groupby(ids, key=self.tokenizer.controls.get):
+            if control:
+                words += [control for _ in run]
+            else:
+                words.append(repr(self.tokenizer.decode(list(run))))
+        return " ".join(words)

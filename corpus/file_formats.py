@@ -1,9 +1,11 @@
-"""Parsers for text, JSON, parquet and Arrow. Each yields (place, value); the value may be a BadRecord."""
+"""Parsers for text, JSON, parquet and Arrow, and the unpacking and decoding of a text file."""
 
+import codecs
+import gzip
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -11,53 +13,88 @@ from typing import IO, Any
 
 import ijson
 
-from cli import UserError, shell_line
+from cli import UserError
 from corpus.files import container
 from corpus.record_shapes import is_turn
-from corpus.records import MAX_NESTING, MAX_RECORD, BadRecord, Place, too_deep, too_large, undecodable
+from corpus.records import (
+    MAX_NESTING,
+    MAX_RECORD,
+    BadRecord,
+    Continuation,
+    Parsed,
+    Place,
+    too_deep,
+    too_large,
+    undecodable,
+)
 
-Parsed = Iterator[tuple[Place, Any]]
-
-PIECE = 4000  # characters in a document cut from running text
+_PIECE = 4000  # characters in a piece of a long text
 _END_OF_TEXT = "<|endoftext|>"
 _CHUNK = 1 << 20
 _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}  # by ijson's event
 
 
-def cut_point(text: str, start: int) -> int:
+def open_text(path: Path, file: IO[bytes], encoding: str) -> IO[str]:
+    """The text from its start. `file` is unbuffered, tells how far the reading is, and stays open."""
+    file.seek(0)
+    stream: Any = open(file.fileno(), "rb", closefd=False)  # noqa: SIM115
+    if path.suffix.lower() == ".gz":
+        stream = gzip.GzipFile(fileobj=stream)
+    elif path.suffix.lower() == ".zst":
+        import pyarrow  # slow to import, so only where it is needed
+
+        stream = pyarrow.CompressedInputStream(stream, "zstd")
+    try:
+        with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+        return io.TextIOWrapper(stream, with_mark, errors="surrogateescape")
+    except LookupError:
+        raise UserError(f"--encoding {encoding} is unknown. Try utf-8, gb18030 or utf-16.") from None
+
+
+def _cut_point(text: str, start: int) -> int:
     """Where the piece from `start` ends: after its last line, else its last word, else at its limit."""
-    limit = start + PIECE
-    return text.rfind("\n", start + PIECE // 2, limit) + 1 or text.rfind(" ", limit - 100, limit) + 1 or limit
+    limit = start + _PIECE
+    return (
+        text.rfind("\n", start + _PIECE // 2, limit) + 1 or text.rfind(" ", limit - 100, limit) + 1 or limit
+    )
+
+
+def pieces(text: str) -> Iterator[str]:
+    """`text` cut at line ends into parts of bounded size."""
+    start = 0
+    while start < len(text):
+        end = _cut_point(text, start) if len(text) - start > _PIECE else len(text)
+        yield Continuation(text[start:end]) if start else text[:end]
+        start = end
 
 
 def parse_text(path: Path, file: IO[str]) -> Parsed:
+    """Running text in pieces, each with whether it is the first and the last of its document."""
     line = 1
     text = ""  # read, and not yet yielded
-    at_document_start = True
-    while text := text + file.read(2 * PIECE - len(text)):
-        if at_document_start and (blank := re.match(r"\s*\n", text)):
+    first = True
+    while text := text + file.read(2 * _PIECE - len(text)):
+        if first and (blank := re.match(r"\s*\n", text)):
             end = blank.end()
         else:
             piece, marker, _ = text.partition(_END_OF_TEXT)
-            at_document_start = len(piece.rstrip()) <= PIECE  # if it fits, what follows is a new document
-            end = len(piece + marker) if at_document_start else cut_point(text, 0)
-            piece = piece.rstrip() if at_document_start else text[:end]
+            last = len(piece.rstrip()) <= _PIECE
+            end = len(piece + marker) if last else _cut_point(text, 0)
+            piece = piece.rstrip() if last else text[:end]
             if fault := undecodable(piece):
-                yield Place(path, line + _first_bad_line(piece)), fault
+                bad = next(at for at, part in enumerate(piece.split("\n"), line) if undecodable(part))
+                yield Place(path, bad), fault
             elif piece.strip():
-                yield Place(path, line), piece
+                yield Place(path, line), {"text": piece, "first": first, "last": last}
+            first = last
         line += text.count("\n", 0, end)
         text = text[end:]
 
 
-def _first_bad_line(piece: str) -> int:
-    return next(number for number, line in enumerate(piece.split("\n")) if undecodable(line))
-
-
-def parse_json(path: Path, file: IO[str]) -> Parsed:
+def parse_json(path: Path, open_text: Callable[[], IO[str]]) -> Parsed:
     """The content decides between JSON Lines and an array, as the file's name tells little."""
-    start = file.read(_CHUNK).lstrip()
-    file.seek(0)
+    start = open_text().read(_CHUNK).lstrip()
+    file = open_text()
     if start.startswith("["):
         with suppress(ValueError, RecursionError, IndexError):
             first, end = json.JSONDecoder(strict=False).raw_decode(start)
@@ -149,25 +186,32 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
         ) from None
 
 
-def parse_parquet(path: Path, file: IO[bytes]) -> Parsed:
+def parse_arrow(path: Path, file: IO[bytes]) -> Parsed:
     """Parquet, or the Arrow files of Hugging Face's `datasets`."""
-    kind = container(path) or "parquet"
-    try:
-        for number, value in enumerate(_arrow_values(_arrow_batches(file, kind)), 1):
-            yield Place(path, record=number), value
-    except Exception as error:  # damaged sizes, dates and time zones each raise their own kind
-        cause = str(error) or type(error).__name__
-        raise UserError(
-            f"{path}: not a readable {kind} file ({cause}). Download or write it again."
-        ) from None
+    number = 0
+    for batch in _arrow_batches(path, file):
+        batch.validate(full=True)  # pyarrow trusts a file's offsets, and a wrong one crashes the process
+        for start in range(0, len(batch), 64):
+            some = batch.slice(start, 64)
+            for part in [some] if some.nbytes <= MAX_RECORD else [some.slice(i, 1) for i in range(len(some))]:
+                for value in part.to_pylist() if part.nbytes <= MAX_RECORD else [too_large()]:
+                    number += 1
+                    yield Place(path, record=number), value
 
 
-def _arrow_batches(file: IO[bytes], kind: str) -> Iterator[Any]:
-    import pyarrow.parquet  # slow to import, so only for these formats
+def _arrow_batches(path: Path, file: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.parquet
 
-    if kind != "arrow":
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False)
-        yield from table.iter_batches(batch_size=64, use_threads=False)
+    if container(path) == "parquet":
+        table = pyarrow.parquet.ParquetFile(
+            file, buffer_size=_CHUNK, page_checksum_verification=True, pre_buffer=False
+        )
+        rows = 0
+        for batch in table.iter_batches(batch_size=64, use_threads=False):
+            rows += len(batch)
+            yield batch
+        if rows != table.metadata.num_rows:
+            raise ValueError(f"it gives {rows:,} rows, and its footer says {table.metadata.num_rows:,}")
     elif file.read(6) == b"ARROW1":
         table = pyarrow.ipc.open_file(file)
         yield from map(table.get_batch, range(table.num_record_batches))
@@ -176,47 +220,3 @@ def _arrow_batches(file: IO[bytes], kind: str) -> Iterator[Any]:
         yield from pyarrow.ipc.open_stream(file)
         if file.read(1):
             raise ValueError("data after the end of the stream")
-
-
-def _arrow_values(batches: Iterator[Any]) -> Iterator[Any]:
-    for batch in batches:
-        batch.validate(full=True)  # pyarrow trusts a file's offsets, and a wrong one crashes the process
-        for start in range(0, len(batch), 64):
-            some = batch.slice(start, 64)
-            parts = [some] if some.nbytes <= MAX_RECORD else [some.slice(i, 1) for i in range(len(some))]
-            for part in parts:
-                yield from part.to_pylist() if part.nbytes <= MAX_RECORD else [too_large()]
-
-
-class ZstdStream(io.RawIOBase):
-    """A .zst file's content. Like gzip's, and unlike pyarrow's own stream, it can go back to its start."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._streams: list[Any] = []  # all are kept, since dropping one would close the file
-        self.seek(0)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._streams[-1].tell()
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        import pyarrow
-
-        self._streams.append(pyarrow.CompressedInputStream(self._file, "zstd"))
-        return self._file.seek(0)
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self._streams[-1].readinto(buffer)
-        except OSError as error:
-            name = self._file.name
-            if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
-                unpack = shell_line("zstd", "-d", "--long=31", name)
-                raise UserError(f"{name}: has too long a zstd window. Unpack it first: {unpack}") from None
-            raise UserError(f"{name}: not a whole zstd file ({error}). Download it again.") from None

@@ -2,30 +2,35 @@
 
 import glob
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from cli import UserError, notice
+from corpus.rows import DATA_VERSION
 
 _CONTAINERS = {
-    ".txt": "text",
-    ".md": "text",
-    ".markdown": "text",
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".csv": "table",
-    ".tsv": "table",
+    **dict.fromkeys((".txt", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
     ".arrow": "arrow",
     ".xlsx": "xlsx",
 }
 _BINARY = ("parquet", "arrow", "xlsx")  # these compress themselves
 _COMPRESSED = (".gz", ".zst")
+_SPLIT = (
+    re.compile(  # the words that Hugging Face's `datasets` knows, as in wiki.test.txt and dev-00000.parquet
+        r"(?i)(?<![^-._\d])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
+        r"|(?P<test>test(?:ing)?|eval(?:uation)?))(?![^-._\d])"
+    )
+)
+_CARD = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)[-._]")
 
 
 def container(path: Path) -> str | None:
@@ -45,7 +50,7 @@ def _is_bookkeeping(path: Path) -> bool:
 def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
     """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
     endings = [ending for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"]
-    found: dict[Path, Path] = {}
+    found: list[Path] = []
     for source in map(os.path.expanduser, sources):
         # Tried as a name first, since real names hold brackets too.
         matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
@@ -62,24 +67,100 @@ def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[P
                 "and the text formats also as .gz or .zst."
             )
         if passed_over:
-            names = ", ".join(map(str, passed_over[:10])) + (", ..." if len(passed_over) > 10 else "")
-            notice(f"passed over {len(passed_over)} (hidden, or not data in a format read here): {names}")
-        for file in files:
-            found.setdefault(file.resolve(), file)
+            notice(f"passed over {len(passed_over)} (hidden, or not data read here): {_listed(passed_over)}")
+        found += files
+    return distinct(found)
+
+
+def distinct(files: Iterable[Path]) -> list[Path]:
+    """Each file once, under its first spelling."""
+    found: dict[Path, Path] = {}
+    for file in files:
+        found.setdefault(file.resolve(), file)
     return list(found.values())
 
 
+class Splits(NamedTuple):
+    """The files of one file, folder or glob that the user named."""
+
+    name: str
+    train: list[Path]
+    validation: Sequence[Path] = ()
+    unread: Sequence[Path] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.train, *self.validation]
+
+    def notes(self) -> list[str]:
+        kinds = {"held out as --val_data": self.validation, "passed over": self.unread}
+        return [
+            f"beside the training split of {self.name}, {fate}: {_listed(files)}"
+            for fate, files in kinds.items()
+            if files and self.train
+        ]
+
+
+def tell_splits(name: str, files: list[Path]) -> Splits:
+    """Beside a training split, a data set's other splits and its card are not to be trained on."""
+    named = {path: list(_split_names(path)) for path in files}
+    trains = {
+        (folder, prefix) for names in named.values() for folder, prefix, kind in names if kind == "train"
+    }
+    found: dict[str, list[Path]] = {"train": [], "validation": [], "test": []}
+    for path, names in named.items():
+        kinds = [
+            kind
+            for (folder, prefix, kind), (their_folder, theirs) in product(names, trains)
+            if kind != "train" and folder == their_folder and (prefix == theirs or not (prefix and theirs))
+        ]
+        is_card = _CARD.match(path.name) and any(folder.is_relative_to(path.parent) for folder, _ in trains)
+        found["test" if is_card else next(iter(kinds), "train")].append(path)
+    return Splits(name, *found.values())
+
+
+def _split_names(path: Path) -> Iterator[tuple[Path, str, str]]:
+    """For each part of `path` that is named as a split: its folder, the name's start, and the split."""
+    for part in (path, *path.parents):
+        if found := _SPLIT.search(part.name):
+            yield part.parent, part.name[: found.start()].lower(), str(found.lastgroup)
+
+
 def find_splits(
-    sources: Sequence[str | Path], val_sources: Sequence[str | Path], plain_text: bool = True
-) -> tuple[list[Path], list[Path]]:
-    """The files to train on, and those to hold out, which may lie in a folder of the first."""
-    files = find_files(sources, plain_text)
+    sources: Sequence[str | Path],
+    val_sources: Sequence[str | Path],
+    plain_text: bool,
+    version: int = DATA_VERSION,
+) -> list[Splits]:
+    """Those of each source, and last the files of `val_sources`, which may lie in a folder of the first."""
+    if version == 1:
+        found = [Splits(" ".join(map(str, sources)), find_files(sources, plain_text))]
+    else:
+        found = [tell_splits(str(source), find_files([source], plain_text)) for source in sources]
+    if not val_sources:
+        return found
     val_files = find_files(val_sources, plain_text)
     held = {path.resolve() for path in val_files}
-    files = [path for path in files if path.resolve() not in held]
-    if val_files and not files:
+    for number, (name, *splits) in enumerate(found):
+        train, validation, unread = (
+            [path for path in files if path.resolve() not in held] for files in splits
+        )
+        found[number] = Splits(name, train, [], validation + unread)
+    if not any(splits.train for splits in found):
         raise UserError("--val_data names every file, so none is left to train on. Hold out other files.")
-    return files, val_files
+    return [*found, Splits("held out", [], val_files)]
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            raise UserError(
+                f"{path}: is a Git LFS pointer, and not the data. In its clone, run: git lfs pull"
+            )
+
+
+def _listed(paths: Sequence[Path]) -> str:
+    return ", ".join(map(str, paths[:10])) + (", ..." if len(paths) > 10 else "")
 
 
 def _walk(path: Path, passed_over: list[Path], ancestors: tuple[Path, ...]) -> list[Path]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from cli import UserError
 from corpus.rows import Row, Rows
 
 
@@ -35,13 +36,18 @@ def places_after(places: Sequence[Place], rows: int) -> list[Place]:
     return moved
 
 
+def check_weights(weights: Sequence[float] | None, count: int, flag: str) -> None:
+    if weights and (len(weights) != count or not all(0 < weight < math.inf for weight in weights)):
+        raise UserError(f"--data_weights needs {count} numbers above 0, one for each entry of {flag}.")
+
+
 class Mix:
     """Deals sample indices out to the sources evenly, with no state: any stretch holds each at its share."""
 
     def __init__(
         self, sources: Mapping[str, Rows], weights: Sequence[float], fingerprints: Sequence[str] = ()
     ) -> None:
-        self._sources: dict[str, Any] = dict(sources)
+        self.sources: dict[str, Any] = dict(sources)
         self._shares = _shares(weights)
         self.places = [
             Place(fingerprint, getattr(source, "shuffle_key", ""), 0, weight)
@@ -62,25 +68,25 @@ class Mix:
         return rows.locate(index)
 
     def sizes(self) -> list[int]:
-        return [len(source) for source in self._sources.values()]
+        return [len(source) for source in self.sources.values()]
 
     def repeats(self, rows: int) -> dict[str, float]:
         """The passes that will have been made over each source after `rows` sequences."""
-        ends = zip(self._sources.items(), places_after(self.places, rows), strict=True)
+        ends = zip(self.sources.items(), places_after(self.places, rows), strict=True)
         return {name: end.start / len(source) for (name, source), end in ends}
 
     def go_on_from(self, earlier: Sequence[Place]) -> None:
         """Each source that is among those, wherever it now lies, keeps its order and its place."""
         unmatched = list(earlier)
-        for number, (name, place) in enumerate(zip(self._sources, self.places, strict=True)):
+        for number, (name, place) in enumerate(zip(self.sources, self.places, strict=True)):
             if found := next((one for one in unmatched if one.fingerprint == place.fingerprint), None):
                 unmatched.remove(found)
                 self.places[number] = found._replace(weight=place.weight)
                 if found.shuffle_key != place.shuffle_key:
-                    self._sources[name] = replace(self._sources[name], shuffle_key=found.shuffle_key)
+                    self.sources[name] = replace(self.sources[name], shuffle_key=found.shuffle_key)
 
     def _find(self, index: int) -> tuple[Rows, int]:
-        for source, share, place in zip(self._sources.values(), self._shares, self.places, strict=True):
+        for source, share, place in zip(self.sources.values(), self._shares, self.places, strict=True):
             taken = math.floor(index * share)
             if math.floor((index + 1) * share) > taken:
                 return source, place.start + taken

@@ -1,17 +1,19 @@
 """Preference pairs, packed two sequences at a time. Each pair has one of its sides in either sequence."""
 
-import hashlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from corpus.examples import Examples
-from corpus.packed_cache import Keys, Layout, PackedRows, load_packed
+from corpus.finetuning import load_packed
+from corpus.mixing import Mix
+from corpus.packing import PackedRows
 from corpus.reader import Reader
-from corpus.rows import Data
+from corpus.rows import DATA_VERSION, Data
 from tokenizer.codec import Tokenizer
 
 __all__ = ["PairRow", "Pairs", "load_pairs", "show_pairs"]
@@ -26,12 +28,15 @@ class PairRow(NamedTuple):
     reference: np.ndarray  # (P, 2) the reference model's log-probabilities of those answers
 
 
+@dataclass
 class Pairs(PackedRows):
     """In the cache, each chosen side is followed by its rejected one."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.reference = np.zeros(((self.offsets[-1] - self.offsets[0]) // 2, 2))  # a run fills this in
+    reference: Any = None  # (pairs in the split, 2), which a run fills in. Parts of a split share it
+
+    def __post_init__(self) -> None:
+        if self.reference is None:
+            self.reference = np.zeros(((self.offsets[-1] - self.offsets[0]) // 2, 2))
 
     def __getitem__(self, index: int) -> Any:
         entries = self.entries(index)
@@ -51,6 +56,18 @@ class Pairs(PackedRows):
         inputs, targets, positions = np.stack(rows, 1)
         numbers = (np.arange(*self.span(index), 2) - self.offsets[0]) // 2
         return PairRow(inputs, targets, positions, answers, numbers, self.reference[numbers])
+
+
+class PairMix(Mix):
+    @property
+    def unmixed(self) -> Pairs:
+        """Every training pair once, whatever the weights: the rows that `reference` is filled from."""
+        source = next(iter(self.sources.values()))
+        return replace(source, rows=range(len(source.offsets) - 1))
+
+    @property
+    def reference(self) -> np.ndarray:
+        return self.unmixed.reference
 
 
 def pack_pairs(sizes: np.ndarray, length: int) -> list[list[int]]:
@@ -82,27 +99,24 @@ def load_pairs(
     length: int,
     seed: int,
     reader: Reader,
+    *,
+    weights: Sequence[float] | None = None,
+    lengthen: bool = False,
+    version: int = DATA_VERSION,
 ) -> tuple[Data, float]:
-    """The pairs, and the mean number of tokens in an answer."""
-    examples = Examples("pair", reader.pairs, reader, tokenizer, length)
-    layout = Layout(
-        rows=Pairs,
-        pack=pack_pairs,
-        fingerprint=_fingerprint,
-        hold_out_by_prompt=True,  # data sets make several pairs of one prompt's answers
-        hold_out_one_in=20,  # an accuracy needs more examples than a loss does
-        fewest_to_hold_out=20,
-    )
-    return load_packed(files, val_files, examples, layout, seed)
+    """The pairs, and the mean number of tokens in an answer. The arguments are as in `load_finetuning`."""
+    examples = Examples(replace(reader, version=version), tokenizer, length, lengthen, pairs=True)
+    return load_packed(files, val_files, weights, examples, seed, pack_pairs, Pairs, PairMix)
 
 
-def show_pairs(files: Sequence[str], tokenizer: Tokenizer, length: int, count: int, reader: Reader) -> str:
+def show_pairs(
+    files: Sequence[str],
+    tokenizer: Tokenizer,
+    length: int,
+    count: int,
+    reader: Reader,
+    *,
+    lengthen: bool = False,
+) -> str:
     """The first pairs as the model sees them, with each stretch marked as masked or trained."""
-    examples = Examples("pair", reader.pairs, reader, tokenizer, length)
-    return examples.show(files, count, [", chosen", ", rejected"])
-
-
-def _fingerprint(keys: Keys, length: int) -> str:
-    """It follows the packed order, since a run stores its reference log-probabilities in that order."""
-    header = f"{length} {len(keys.train)}".encode()
-    return hashlib.sha256(header + keys.train.tobytes() + keys.val.tobytes()).hexdigest()
+    return Examples(reader, tokenizer, length, lengthen, pairs=True).show(files, count)

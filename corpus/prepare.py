@@ -14,8 +14,10 @@ import numpy as np
 
 from cli import UserError, notice
 from corpus.duplicates import Index, band_keys, content_key
+from corpus.file_formats import pieces
 from corpus.files import progress
-from corpus.reader import Reader, pieces
+from corpus.reader import Reader
+from corpus.records import Continuation
 from corpus.shards import ShardWriter, build_once, token_dtype
 from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
@@ -93,7 +95,7 @@ def _stamp(files: Sequence[Path]) -> str:
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()
 
 
-def _hold_out_of_few(sizes: Counter[int]) -> list[int] | None:
+def _hold_out_of_few(sizes: Counter[int]) -> set[int] | None:
     """The keys to hold out, where 1% of the documents is none of them or much of the text. Else None."""
     if len(sizes) >= _FEW:
         return None
@@ -101,7 +103,7 @@ def _hold_out_of_few(sizes: Counter[int]) -> list[int] | None:
     short = sorted(key for key, size in sizes.items() if size <= limit)
     held = [key for key in short if key < _HELD_OUT] or short[:1]
     held = held[: len(sizes) - 1]  # one document at least is trained on
-    return None if held == sorted(key for key in sizes if key < _HELD_OUT) else held
+    return None if held == sorted(key for key in sizes if key < _HELD_OUT) else set(held)
 
 
 def _nothing_found(files: Sequence[Path], skipped: dict[str, int]) -> UserError:
@@ -113,10 +115,13 @@ def _nothing_found(files: Sequence[Path], skipped: dict[str, int]) -> UserError:
     )
 
 
-def _documents(reader: Reader, path: Path, min_chars: int) -> Iterator[str]:
+def _documents(reader: Reader, path: Path, min_chars: int) -> Iterator[tuple[int, str]]:
+    """Each text with the number of its document, which the pieces of a long one share."""
+    number = 0
     for _, text in reader.documents(path):
+        number += not isinstance(text, Continuation)
         if len(text) >= min_chars:
-            yield text
+            yield number, text
         else:
             reader.counts["too short"] += 1
 
@@ -129,7 +134,7 @@ def _train_tokenizer(files: Sequence[Path], recipe: Recipe) -> Tokenizer:
     floor = -1  # the highest key that has left the sample
     with progress("sampling", files) as bar:
         reader = Reader(recipe.encoding, recipe.skip_bad_records, recipe.text_field, bar.update)
-        texts = (text for path in files for text in _documents(reader, path, recipe.min_chars))
+        texts = (text for path in files for _, text in _documents(reader, path, recipe.min_chars))
         for piece in map(str.encode, chain.from_iterable(map(pieces, texts))):
             total += len(piece)
             if (key := content_key(piece)) > floor and key not in sample:
@@ -148,11 +153,11 @@ def _train_tokenizer(files: Sequence[Path], recipe: Recipe) -> Tokenizer:
     return train_tokenizer([sample[key].decode() for key in sorted(sample)], vocab_size)
 
 
-def _batches(texts: Iterator[str]) -> Iterator[list[str]]:
+def _batches(documents: Iterator[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
     batch, size = [], 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 100  # a document has a cost of its own, however short
+    for document in documents:
+        batch.append(document)
+        size += len(document[1]) + 100  # a document has a cost of its own, however short
         if size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -161,22 +166,18 @@ def _batches(texts: Iterator[str]) -> Iterator[list[str]]:
 
 
 def _cleaned(
-    files: Sequence[Path],
-    val_files: Sequence[Path],
-    recipe: Recipe,
-    reader: Reader,
-    skipped: dict[Path, Counter[str]],
-) -> Iterator[tuple[Path, list[str], np.ndarray]]:
-    """Batches of the documents that are kept, with their keys. What is dropped is counted in `skipped`."""
+    files: Sequence[Path], val_files: Sequence[Path], recipe: Recipe, reader: Reader, sources: dict[str, Any]
+) -> Iterator[tuple[Path, list[tuple[int, str]], np.ndarray]]:
+    """Batches of the documents that are kept, with their keys. What is dropped is counted in `sources`."""
     exact, near = Index(), Index()
     held = Index()  # the documents of `val_files`
     with progress("tokenizing", [*val_files, *files]) as bar:
         reader.on_progress = bar.update
         for path in (*val_files, *files):  # so that of two copies, the one in training is dropped
             reader.counts.clear()
-            for texts in _batches(_documents(reader, path, recipe.min_chars)):
-                keys = np.array([content_key(text.strip().encode()) for text in texts], np.uint64)
-                kept = np.ones(len(texts), bool)
+            for batch in _batches(_documents(reader, path, recipe.min_chars)):
+                keys = np.array([content_key(text.strip().encode()) for _, text in batch], np.uint64)
+                kept = np.ones(len(batch), bool)
                 if path in val_files:
                     held.add(keys[:, None])
                 else:
@@ -187,21 +188,23 @@ def _cleaned(
                     kept &= ~repeated
                     reader.counts["duplicate"] += int(repeated.sum())
                 if recipe.dedup == "near":
-                    similar = near.add(band_keys(list(compress(texts, kept))))
+                    similar = near.add(band_keys([text for _, text in compress(batch, kept)]))
                     kept[kept.nonzero()] = ~similar
                     reader.counts["near duplicate"] += int(similar.sum())
                 if kept.any():
-                    yield path, list(compress(texts, kept)), keys[kept]
-            skipped[path] = +reader.counts  # a copy, without the zeros
+                    yield path, list(compress(batch, kept)), keys[kept]
+            sources[str(path)]["skipped"] = +reader.counts  # a copy, without the zeros
 
 
-def _encode(tokenizer: Tokenizer, texts: list[str], workers: int) -> tuple[np.ndarray, list[int]]:
-    """The documents' ids end to end, and the length of each."""
-    before = [tokenizer.start_id] if tokenizer.add_bos else []
+def _encode(tokenizer: Tokenizer, batch: list[tuple[int, str]], workers: int) -> list[list[int]]:
+    """Some tokenizers put a space before a text. A continuation gets none: it is encoded after a line end."""
+    line_end = tokenizer.encode("\n")
+    texts = ["\n" + text if isinstance(text, Continuation) else text for _, text in batch]
     encoded = tokenizer.encode_batch(texts, workers)
-    lengths = [len(before) + len(ids) + 1 for ids in encoded]
-    parts = (part for ids in encoded for part in (before, ids, [tokenizer.eos_id]))
-    return np.fromiter(chain.from_iterable(parts), token_dtype(tokenizer.vocab_size), sum(lengths)), lengths
+    for at, ((_, text), ids) in enumerate(zip(batch, encoded, strict=True)):
+        if isinstance(text, Continuation):
+            encoded[at] = ids[len(line_end) :] if ids[: len(line_end)] == line_end else tokenizer.encode(text)
+    return encoded
 
 
 def _write_shards(
@@ -211,45 +214,39 @@ def _write_shards(
     recipe: Recipe,
     tokenizer: Tokenizer,
     workers: int,
-    held_keys: list[int] | None = None,
+    held_keys: set[int] | None = None,
 ) -> tuple[dict[str, Any], Counter[int]]:
     """Hold out `val_files`, else `held_keys`, else 1%. Returns the meta, and the first documents' lengths."""
-    train, validation = ShardWriter(folder, "train"), ShardWriter(folder, "val")
-    tallies = {path: Counter[str]() for path in (*files, *val_files)}
-    skipped: dict[Path, Counter[str]] = {}
+    train, validation = (ShardWriter(folder, split, tokenizer) for split in ("train", "val"))
+    sources: dict[str, Any] = {str(path): dict.fromkeys(_TALLIES, 0) for path in (*files, *val_files)}
     sizes: Counter[int] = Counter()
     reader = Reader(recipe.encoding, recipe.skip_bad_records, recipe.text_field)
+    reader.tokenizer = tokenizer if recipe.tokenizer else None  # one that we train loses nothing
     # The tokenizer lets go of the GIL, so with two batches under way it works while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
-        batches = _cleaned(files, val_files, recipe, reader, skipped)
+        batches = _cleaned(files, val_files, recipe, reader, sources)
         jobs = ((*batch, pool.submit(_encode, tokenizer, batch[1], workers)) for batch in batches)
         ahead: Iterator[Any] = chain(jobs, [None])  # taken in pairs, so the next job has always started
-        for (path, texts, keys, job), _ in pairwise(ahead):
-            ids, lengths = job.result()
-            if val_files:
-                held = np.full(len(keys), path in val_files)
-            elif held_keys is not None:
-                held = np.isin(keys, np.array(held_keys, np.uint64))
-            else:
-                held = keys < np.uint64(_HELD_OUT)
-            held = np.repeat(held, lengths)
-            train.write(ids[~held])
-            validation.write(ids[held])
-            if len(sizes) < _FEW:
-                for key, length in zip(keys.tolist(), lengths, strict=True):
-                    sizes[key] += length
-            tallies[path].update(documents=len(texts), tokens=len(ids), characters=sum(map(len, texts)))
-    sources = {
-        str(path): {name: tally[name] for name in _TALLIES} | {"skipped": dict(skipped[path])}
-        for path, tally in tallies.items()
-    }
+        for (path, batch, keys, job), _ in pairwise(ahead):
+            name, is_val_file = str(path), path in val_files
+            for (number, text), key, ids in zip(batch, keys.tolist(), job.result(), strict=True):
+                drawn = key < _HELD_OUT if held_keys is None else key in held_keys
+                tokens = (validation if (is_val_file if val_files else drawn) else train).add(
+                    (name, number), ids
+                )
+                sources[name]["documents"] += 1
+                sources[name]["tokens"] += tokens
+                sources[name]["characters"] += len(text)
+                if len(sizes) < _FEW:
+                    sizes[key] += tokens
+    skipped: Counter[str] = sum((source["skipped"] for source in sources.values()), Counter())
     meta = {
-        **{name: sum(tally[name] for tally in tallies.values()) for name in _TALLIES},
+        **{name: sum(source[name] for source in sources.values()) for name in _TALLIES},
         "tokenizer_fingerprint": tokenizer.fingerprint,
         "vocab_size": tokenizer.vocab_size,
         "dtype": token_dtype(tokenizer.vocab_size).name,
-        "shards": train.sizes | validation.sizes,
-        "skipped": dict(sum((skipped[path] for path in tallies), Counter[str]())),
+        "shards": train.finish() | validation.finish(),
+        "skipped": skipped,
         "sources": sources,
         "notes": reader.notes(),
     }

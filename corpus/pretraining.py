@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from cli import UserError, command
-from corpus.mixing import Mix, shuffled
-from corpus.rows import IGNORE, Data, Row, Rows
+from corpus.files import Splits, refuse_lfs_pointer, tell_splits
+from corpus.mixing import Mix, check_weights, shuffled
+from corpus.rows import DATA_VERSION, IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
 from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
@@ -57,10 +58,10 @@ def load_pretraining(
     seed: int,
     *,
     check_ids: bool = False,
+    version: int = DATA_VERSION,
 ) -> tuple[Data, Tokenizer]:
     """Without `weights`, each folder's share is its size, so an epoch is one pass over each."""
-    if weights and (len(weights) != len(folders) or not all(0 < weight < math.inf for weight in weights)):
-        raise UserError(f"--data_weights needs {len(folders)} numbers above 0, one for each --data_dir.")
+    check_weights(weights, len(folders), "--data_dir")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("--data_dir names a folder twice. To see more of it, use --data_weights.")
     tokenizer = _shared_tokenizer(folders, tokenizer_path)
@@ -70,7 +71,7 @@ def load_pretraining(
     fingerprints = []  # what each folder's would be alone
     digest = hashlib.sha256(tokenizer.fingerprint.encode())
     for number, folder in enumerate(folders):
-        splits = _splits(folder, token_dtype(tokenizer.vocab_size).itemsize)
+        *splits, notes = _splits(folder, token_dtype(tokenizer.vocab_size).itemsize, version)
         stream, held = (TokenStream(spans, tokenizer.vocab_size) for spans in splits)
         if len(stream) <= length:
             raise UserError(
@@ -83,7 +84,7 @@ def load_pretraining(
                 held, length, math.ceil((len(held) - 1) / length), "validation"
             )
         rest = f"{len(held):,} for validation" if len(held) > 1 else "too few documents to hold any out"
-        summary.append(f"{folder}: {len(stream):,} tokens for training, {rest}")
+        summary += [f"{folder}: {len(stream):,} tokens for training, {rest}", *notes]
         content = (stream.fingerprint(check_ids) + held.fingerprint(check_ids)).encode()
         digest.update(content)
         fingerprints.append(hashlib.sha256(tokenizer.fingerprint.encode() + content).hexdigest())
@@ -102,12 +103,12 @@ def held_out_tokens(folder: Path, tokenizer: Tokenizer) -> TokenStream:
             f"{folder} was made with another tokenizer than the model's. Score the text files instead, "
             "or make the folder again with --tokenizer MODEL."
         )
-    return TokenStream(_splits(folder, None)[1], tokenizer.vocab_size)
+    return TokenStream(_splits(folder, None, DATA_VERSION)[1], tokenizer.vocab_size)
 
 
-def count_tokens(folders: Sequence[Path]) -> int:
+def count_tokens(folders: Sequence[Path], *, version: int = DATA_VERSION) -> int:
     """Training tokens, from sizes alone. Bare files are taken to hold two bytes a token."""
-    return sum(span.stop - span.start for folder in folders for span in _splits(folder, None)[0])
+    return sum(span.stop - span.start for folder in folders for span in _splits(folder, None, version)[0])
 
 
 def _recorded_tokenizer(folder: Path) -> str:
@@ -154,8 +155,8 @@ def _bare_files(folder: Path) -> list[Path]:
     return [path for path in files if not path.name.startswith(".")]
 
 
-def _splits(folder: Path, bare_width: int | None) -> tuple[list[Span], list[Span]]:
-    """A folder's training and validation spans, checked against the files' sizes."""
+def _splits(folder: Path, bare_width: int | None, version: int) -> tuple[list[Span], list[Span], list[str]]:
+    """A folder's training and validation spans, checked against the files' sizes, and notes for the log."""
     train: list[Span] = []
     validation: list[Span] = []
     if (folder / "meta.json").exists():
@@ -170,8 +171,11 @@ def _splits(folder: Path, bare_width: int | None) -> tuple[list[Span], list[Span
                     "Copy it again, or run data_process.py again."
                 )
             (validation if name.startswith("val") else train).append(Span(path, 0, tokens))
-        return train, validation
-    for path in _bare_files(folder):
+        return train, validation, []
+    files = _bare_files(folder)
+    splits = tell_splits(str(folder), files) if version > 1 else Splits(str(folder), files)
+    for path in (*splits.train, *splits.validation):
+        refuse_lfs_pointer(path)
         tokens, odd = divmod(path.stat().st_size, bare_width or 2)
         if odd:
             raise UserError(f"{path} ends in the middle of a token. Copy it again.")
@@ -179,6 +183,8 @@ def _splits(folder: Path, bare_width: int | None) -> tuple[list[Span], list[Span
         if bare_width == 2 and len(head) == 1024 and head[::2].any() and not head[1::2].any():
             raise UserError(f"{path} holds ids wider than this tokenizer's 2 bytes. Save them as uint16.")
         edge = tokens - min(tokens // 100, _MOST_HELD_OUT)
+        if splits.validation:
+            edge = 0 if path in splits.validation else tokens
         train.append(Span(path, 0, edge))
         validation.append(Span(path, edge, tokens))
-    return train, validation
+    return train, validation, splits.notes()

@@ -1,32 +1,41 @@
 """The one reader behind every script: records with their place, and documents and conversations on top."""
 
-import codecs
-import gzip
-import io
-import re
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from cli import UserError
+from cli import UserError, shell_line
 from corpus import record_shapes as shapes
-from corpus.cleaning import clean
-from corpus.file_formats import PIECE, Parsed, ZstdStream, cut_point, parse_json, parse_parquet, parse_text
-from corpus.files import container
-from corpus.records import BadRecord, Fields, Place, UnknownShape, fields_of, unfolded, wrong_encoding
-from corpus.tables import parse_table, parse_workbook
+from corpus.cleaning import MARKER, RoundTrip, clean, split_documents, without_markers
+from corpus.file_formats import open_text, parse_arrow, parse_json, parse_text, pieces
+from corpus.files import container, refuse_lfs_pointer
+from corpus.records import (
+    ENCODING_REMEDY,
+    BadRecord,
+    Continuation,
+    Fields,
+    Parsed,
+    Place,
+    UnknownShape,
+    fields_of,
+    joined,
+    unfolded,
+)
+from corpus.rows import DATA_VERSION
+from corpus.tables import Header, parse_table, parse_workbook
 from tokenizer.chat_format import Message
+from tokenizer.codec import Tokenizer
 
 __all__ = ["Reader"]
 
 _MAX_DOCUMENT = 1_000_000  # characters; a tokenizer needs some hundred bytes for each
 _MOST_NAMES = 100  # of unused fields or unknown roles that are told apart
+_LOST = "dropped: the tokenizer loses some of its text"
 _Item = TypeVar("_Item")
-_WRAPPERS = {"<s>": "</s>", "<|im_start|>": "<|im_end|>"}
 
 
 @dataclass
@@ -38,70 +47,110 @@ class Reader:
     counts: Counter[str] = field(default_factory=Counter)  # what was skipped, dropped or mended, by reason
     prompt_field: str | None = None
     answer_field: str | None = None
+    tokenizer: Tokenizer | None = None  # if given, text that it loses is dropped or refused: see `spelled`
+    version: int = DATA_VERSION
+    _round_trip: RoundTrip = field(default_factory=RoundTrip, init=False)
     # The number of records with each unused field or unknown role.
     _left_out: dict[str, Counter[str]] = field(default_factory=partial(defaultdict, Counter), init=False)
 
     def documents(self, path: Path) -> Iterator[tuple[Place, str]]:
-        name = None if container(path) == "text" else _field_name(self.text_field)
-        in_cells = container(path) in ("table", "xlsx")
+        """A long text comes in pieces. Each after the first is a `Continuation`, which is a kind of `str`."""
+        kind = container(path)
+        name = None if kind == "text" else _field_name(self.text_field)
 
-        def read(record: Fields) -> str:
-            lines = unfolded(record.get(name)) if name and in_cells else None
+        def read(record: Fields) -> Iterator[str]:
+            lines = unfolded(record.get(name)) if name and kind in ("table", "xlsx") else None
             if name and lines and isinstance(lines, list) and all(isinstance(line, str) for line in lines):
                 record[name] = lines
-            return shapes.to_text(record, name)
-
-        headers = [{name}] if name else shapes.TEXT_HEADERS
-        for place, text in self._read(path, headers, shapes.TEXT_REMEDY, read):
-            for document in _unwrap(text):
-                if not document or document.isspace():
+            turns = shapes.to_texts(record, name)
+            parts = split_documents(turns[0]) if len(turns) == 1 else turns
+            first, last = (
+                (record["first"], record["last"]) if kind == "text" and len(parts) == 1 else (True, True)
+            )
+            texts = [without_markers(part, self.counts, first, last) for part in parts]
+            for text in texts if len(turns) == 1 else [joined(*texts)]:
+                if not text or text.isspace():
                     self.counts["empty"] += 1
+                elif len(text) > _MAX_DOCUMENT:
+                    yield from pieces(text)
                 else:
-                    parts = pieces(document) if len(document) > _MAX_DOCUMENT else [document]
-                    yield from ((place, part) for part in parts)
+                    yield text if first else Continuation(text)
+
+        found = self._read(path, [{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY, read)
+        return self.spelled(path, found, lambda document: document[1])
 
     def conversations(self, path: Path) -> Iterator[tuple[Place, list[Message]]]:
         """An answer that is not to be trained on comes as a `Context`, which is a kind of `Message`."""
 
-        def read(record: Fields) -> list[Message]:
+        def read(record: Fields) -> Iterator[list[Message]]:
             prompt, answer = _field_name(self.prompt_field), _field_name(self.answer_field)
             messages = shapes.to_messages(record, prompt_field=prompt, answer_field=answer)
-            messages = self._clean(messages, self.counts)
-            if messages and not answer and shapes.chosen_field(record):
-                self.counts["preference pairs, of which only the chosen answer is used"] += 1
-            return messages
+            if messages := self._clean(record, messages, self.counts):
+                if not answer and shapes.chosen_field(record):
+                    self.counts["preference pairs, of which only the chosen answer is used"] += 1
+                yield messages
 
-        return self._read_chats(path, shapes.CHAT_REMEDY, read)
+        return self.spelled(path, self._read_chats(path, shapes.CHAT_REMEDY, read), _all_text)
 
     def pairs(self, path: Path) -> Iterator[tuple[Place, list[Message], list[Message]]]:
         """The chosen and the rejected conversation. Only their last answers differ, and are trained on."""
 
-        def read(record: Fields) -> list[list[Message]]:
+        def read(record: Fields) -> Iterator[list[list[Message]]]:
             sides = []
+            counts: Counter[str] = Counter()
             for messages in shapes.to_pair(record, _field_name(self.prompt_field)):
-                counts: Counter[str] = Counter()  # of one side, so that a pair counts once
-                sides.append(self._clean(messages, counts))
+                side_counts: Counter[str] = Counter()
+                sides.append(self._clean(record, messages, side_counts))
+                counts |= side_counts  # so that a pair counts once
                 if not sides[-1]:
-                    self.counts.update(counts)
-                    return []
+                    self.counts.update(side_counts)
+                    return
             chosen, rejected = sides
             if chosen == rejected or chosen[:-1] != rejected[:-1]:
                 cause = "are the same" if chosen == rejected else "differ before the last answer"
                 self.counts[f"dropped: chosen and rejected {cause}"] += 1
-                return []
-            self.counts.update(counts)
-            return sides
+            else:
+                self.counts.update(counts)
+                yield sides
 
-        for place, (chosen, rejected) in self._read_chats(path, shapes.PAIR_REMEDY, read):
-            yield place, chosen, rejected
+        found = self._read_chats(path, shapes.PAIR_REMEDY, read)
+        return self.spelled(path, ((place, sides[0], sides[1]) for place, sides in found), _all_text)
 
-    def _clean(self, messages: list[Message], counts: Counter[str]) -> list[Message]:
+    def spelled(self, path: Path, items: Iterable[_Item], text_of: Callable[[_Item], str]) -> Iterator[_Item]:
+        """A file's items whose text comes back from the tokenizer. Rare losses are counted, more refused."""
+        if not self.tokenizer or self.version == 1:
+            yield from items
+            return
+        lost = total = 0
+        for total, item in enumerate(items, 1):
+            if self._round_trip.keeps(self.tokenizer, text := text_of(item)):
+                yield item
+                continue
+            self.counts[_LOST] += 1
+            lost, example = lost + 1, text
+            if lost > max(1000, total / 10):  # no need to read on
+                break
+        if lost > max(1, total / 10) or 0 < lost == total:
+            back = self.tokenizer.decode(self.tokenizer.encode(example))
+            start = max(0, len(commonprefix([example, back])) - 10)
+            raise UserError(
+                f"{path}: the tokenizer loses text in {lost:,} of {total:,} records: "
+                f"{example[start:][:40]!r} comes back as {back[start:][:40]!r}. Leave that text out, or use "
+                "a model or a tokenizer that can spell it, such as one that data_process.py trains."
+            )
+
+    def _clean(self, record: Fields, messages: list[Message], counts: Counter[str]) -> list[Message]:
         unknown = {role for role, _ in messages} - {"system", "user", "assistant", "tool"}
         self._leave_out("roles not known", *unknown)
+        if self.version > 1:
+            messages = shapes.with_tools(record, messages)
+            messages = [turn._replace(content=without_markers(turn.content, counts)) for turn in messages]
+            if any(MARKER.search(turn.content) for turn in messages):
+                counts["records with a marker such as </s> inside a turn, kept as text"] += 1
         return clean(messages, counts)
 
     def _read_chats(
-        self, path: Path, remedy: str, read: Callable[[Fields], _Item]
+        self, path: Path, remedy: str, read: Callable[[Fields], Iterator[_Item]]
     ) -> Iterator[tuple[Place, _Item]]:
         if container(path) == "text":
             raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
@@ -109,19 +158,20 @@ class Reader:
         if named := {name for name in map(_field_name, (self.prompt_field, self.answer_field)) if name}:
             headers = [named]
             remedy += f" (every file must have what you named: {', '.join(sorted(named))})"
-        yield from ((place, item) for place, item in self._read(path, headers, remedy, read) if item)
+        return self._read(path, headers, remedy, read)
 
     def _read(
-        self, path: Path, headers: Sequence[set[str]], remedy: str, read: Callable[[Fields], _Item]
+        self, path: Path, headers: Sequence[set[str]], remedy: str, read: Callable[[Fields], Iterator[_Item]]
     ) -> Iterator[tuple[Place, _Item]]:
         """What `read` makes of each record. `remedy` tells the user how to name fields that are not found."""
         named = self.text_field or self.prompt_field
         for place, fields in self.records(path, headers, remedy=remedy):
             try:
                 for record in [Fields(fields)] if named else shapes.instances(fields):
-                    item = read(record)
+                    items = list(read(record))
                     self._leave_out("fields not used", *record.unused())
-                    yield place, item
+                    for item in items:
+                        yield place, item
             except UnknownShape as error:
                 self.reject(place, BadRecord(error.cause, error.detail, remedy))
             except BadRecord as error:
@@ -150,28 +200,23 @@ class Reader:
         columns: Sequence[str] = (),
         remedy: str = shapes.TEXT_REMEDY,
     ) -> Iterator[tuple[Place, dict[str, Any]]]:
-        """Each record's fields under lower-case names. Running text comes as {"text": piece}.
+        """Each record's fields under lower-case names. Running text comes in pieces, each under "text".
 
-        The rest concerns tables. The header is the first row that holds every name of one of `headers`.
-        A table without one is read as `columns` if it has that many, and else refused with `remedy`.
+        The other arguments concern tables: see `Header`.
         """
-        with path.open("rb") as file:
-            done = 0
-            try:
-                for place, value in self._parse(path, file, headers, columns, remedy):
-                    try:
-                        record = _as_record(value)
-                    except BadRecord as error:
-                        self.reject(place, error)
-                        continue
-                    if (position := file.tell()) > done:
-                        self.on_progress(position - done)
-                        done = position
-                    yield place, record
-            except UnicodeError:
-                raise UserError(f"{path}: {wrong_encoding()}.") from None
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise UserError(f"{path}: not a whole gzip file ({error}). Download it again.") from None
+        refuse_lfs_pointer(path)
+        done = 0
+        with path.open("rb", buffering=0) as file:
+            for place, value in self._parse(path, file, Header(headers, columns, remedy)):
+                try:
+                    record = _as_record(value)
+                except BadRecord as error:
+                    self.reject(place, error)
+                    continue
+                if (position := file.tell()) > done:
+                    self.on_progress(position - done)
+                    done = position
+                yield place, record
         self.on_progress(max(0, path.stat().st_size - done))
 
     def reject(self, place: Place, error: BadRecord) -> None:
@@ -180,33 +225,35 @@ class Reader:
             raise UserError(f"{place}: {error}, or pass --skip_bad_records.") from None
         self.counts[f"bad record: {error.cause}"] += 1
 
-    def _parse(
-        self, path: Path, file: IO[bytes], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
-    ) -> Parsed:
+    def _parse(self, path: Path, file: IO[bytes], header: Header) -> Parsed:
         kind = container(path)
-        if kind in ("parquet", "arrow"):
-            yield from parse_parquet(path, file)
-            return
-        if kind == "xlsx":
-            pass_over = partial(self._leave_out, "sheets not used")
-            yield from parse_workbook(path, file, headers, columns, remedy, pass_over)
-            return
-        stream: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
-        if path.suffix.lower() == ".zst":
-            stream = io.BufferedReader(ZstdStream(file), 1 << 16)
+        text = partial(open_text, path, file, self.encoding)
         try:
-            encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        except LookupError:
-            raise UserError(f"--encoding {self.encoding} is unknown. Try utf-8, gb18030 or utf-16.") from None
-        with text:
-            if "\0" in text.read(100):  # UTF-16 can pass for UTF-8, and would be misread
+            if kind in ("parquet", "arrow"):
+                yield from parse_arrow(path, file)
+            elif kind == "xlsx":
+                yield from parse_workbook(path, file, header, partial(self._leave_out, "sheets not used"))
+            elif "\0" in text().read(100):  # UTF-16 can pass for UTF-8, and would be misread
                 raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16.")
-            text.seek(0)
-            if kind == "table":
-                yield from parse_table(path, text, headers, columns, remedy)
+            elif kind == "table":
+                yield from parse_table(path, text, header)
             else:
-                yield from parse_text(path, text) if kind == "text" else parse_json(path, text)
+                yield from parse_text(path, text()) if kind == "text" else parse_json(path, text)
+        except UserError:
+            raise
+        except Exception as error:  # the errors of gzip, zip, XML, openpyxl and pyarrow have no common base
+            raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    if isinstance(error, UnicodeError) and container(path) in ("text", "json", "table"):
+        return UserError(f"{path}: cannot be decoded as text. {ENCODING_REMEDY}.")
+    if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
+        unpack = shell_line("zstd", "-d", "--long=31", path)
+        return UserError(f"{path}: has too long a zstd window. Unpack it first: {unpack}")
+    packed = {".gz": "whole gzip", ".zst": "whole zstd"}.get(path.suffix.lower())
+    kind, cause = packed or f"readable {container(path)}", str(error) or type(error).__name__
+    return UserError(f"{path}: not a {kind} file ({cause}). It is damaged: download or save it again.")
 
 
 def _as_record(value: Any) -> dict[str, Any]:
@@ -221,19 +268,6 @@ def _field_name(flag: str | None) -> str | None:
     return flag.strip().lower() if flag else None
 
 
-def pieces(text: str) -> Iterator[str]:
-    """`text` cut at line ends into parts of bounded size."""
-    start = 0
-    while start < len(text):
-        end = cut_point(text, start) if len(text) - start > PIECE else len(text)
-        yield text[start:end]
-        start = end
-
-
-def _unwrap(text: str) -> list[str]:
-    """Older minimind records hold several documents, each between two markers. Elsewhere markers are text."""
-    for opening, closing in _WRAPPERS.items():
-        if text.startswith(opening) and text.rstrip().endswith(closing):
-            parts = re.split(f"{re.escape(opening)}|{re.escape(closing)}", text)
-            return [part.strip() for part in parts if part.strip()] or [""]
-    return [text]
+def _all_text(example: tuple[Any, ...]) -> str:
+    """Of a place and its conversations."""
+    return " ".join(turn.content.strip() for messages in example[1:] for turn in messages)

@@ -72,31 +72,30 @@ CHAT_REMEDY += " (a whole chat in one field must first be split into its turns)"
 PAIR_REMEDY = "Rename the answers' fields to chosen and rejected, and name the prompt's with --prompt_field"
 
 
-def to_text(record: dict[str, Any], text_field: str | None) -> str:
-    """A record as one document. A conversation becomes its turns, one under the other."""
-    record = record if isinstance(record, Fields) else Fields(record)
+def to_texts(record: Fields, text_field: str | None) -> list[str]:
+    """The text of a record's one document or, if it is a conversation, of each turn."""
     if text_field:
         if text_field not in record:
             raise UnknownShape(f"no field {text_field!r}", record.found())
         value = record[text_field]
-        return joined(*value) if isinstance(value, list) else as_text(value)
+        return [joined(*value) if isinstance(value, list) else as_text(value)]
     readers = [read for names, read in _TEXT_SHAPES if names <= record.keys()]
     if "text" not in record:
         shape = _shape(record)
         if shape in _PAIRS or (not readers and (shape or chosen_field(record))):
-            return joined(*(message.content for message in to_messages(record)))
+            return [message.content for message in to_messages(record)]
     texts = {read(record) for read in readers}
     if not readers:
         texts = {joined(record["标题"], record[name]) for name in _CHINESE_TEXT if name in record}
     if not texts or len(texts - {""}) > 1:
         raise UnknownShape("the text field is unclear", record.found())
-    return max(texts)  # the one that is not empty
+    return [max(texts)]  # the one that is not empty
 
 
 def to_messages(
     record: dict[str, Any], *, prompt_field: str | None = None, answer_field: str | None = None
 ) -> list[Message]:
-    """A record's turns as they stand, with any role. `corpus.conversations` makes them fit to train on."""
+    """A record's turns as they stand, with any role. `corpus.cleaning` makes them fit to train on."""
     record = record if isinstance(record, Fields) else Fields(record)
     for name in (prompt_field, answer_field):
         if name and name not in record:
@@ -129,6 +128,10 @@ def to_pair(record: Fields, prompt_field: str | None) -> Iterator[list[Message]]
     chosen = chosen_field(record)
     rejected = _PREFERENCES[chosen] if chosen else record.first(*_REJECTED_ANSWERS)
     if not rejected:
+        answers = unfolded(record.get(record.first(*_ANSWERS, "answers", "responses", "completions")))
+        if isinstance(answers, list) and len(answers) > 1:
+            remedy = "Put the better answer in a field named chosen, and the worse in one named rejected"
+            raise BadRecord("several answers in one list, and no name says which is better", remedy=remedy)
         raise UnknownShape("not a preference pair", record.found())
     for answer in (chosen, rejected):
         yield _last_answer_only(to_messages(record, prompt_field=prompt_field, answer_field=answer))
@@ -345,6 +348,16 @@ def with_marks(fields: Fields, messages: list[Message]) -> list[Message]:
         uses = (at for at, (_, text) in enumerate(messages) if re.search("<(image|audio|video)>", text))
         messages.insert(next(uses, 0), UNSEEN)
     return as_context(messages) if _marked(fields) else messages
+
+
+def with_tools(record: Fields, messages: list[Message]) -> list[Message]:
+    """The model is not shown a list of tools. Unless a call has a turn of its own, any answer may be one."""
+    lists = (unfolded(fields.get("tools")) for fields in (record, *record.inner))
+    if any(isinstance(tools, list | dict) and tools for tools in lists) and all(
+        role in ("system", "user", "assistant") for role, _ in messages
+    ):
+        return [UNSEEN, *messages]
+    return messages
 
 
 def split_transcript(text: str) -> list[Message]:

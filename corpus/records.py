@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -12,6 +13,7 @@ from tokenizer.chat_format import Message
 
 MAX_RECORD = 16_000_000  # characters
 MAX_NESTING = 100
+ENCODING_REMEDY = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
 
 
 class Place(NamedTuple):
@@ -22,6 +24,9 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         line = f", line {self.line}" if self.line else ""
         return f"{self.path}{line}" + (f", record {self.record}" if self.record else "")
+
+
+Parsed = Iterator[tuple[Place, Any]]  # what a parser yields. A value may be a BadRecord
 
 
 class BadRecord(Exception):
@@ -50,13 +55,8 @@ def undecodable(text: str) -> BadRecord | None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        return wrong_encoding()
+        return BadRecord("cannot be decoded as text", remedy=ENCODING_REMEDY)
     return None
-
-
-def wrong_encoding() -> BadRecord:
-    remedy = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
-    return BadRecord("cannot be decoded as text", remedy=remedy)
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Fields(dict[str, Any]):
             self["(no name)"] = self.pop("")
         self._used: set[str] = set()
         self._marks: set[str] = set()
-        self._inner: list[Fields] = []
+        self.inner: list[Fields] = []
 
     def __getitem__(self, name: str) -> Any:
         self._used.add(name)
@@ -90,8 +90,8 @@ class Fields(dict[str, Any]):
 
     def open(self, value: Any) -> "Fields":
         """An object within this record, such as a turn."""
-        self._inner.append(Fields(fields_of(value)))
-        return self._inner[-1]
+        self.inner.append(Fields(fields_of(value)))
+        return self.inner[-1]
 
     def first(self, *names: str) -> str:
         """Which of `names` is here, if any. Parquet gives every record every column, so a null gives way."""
@@ -114,7 +114,7 @@ class Fields(dict[str, Any]):
 
     def unused(self) -> set[str]:
         names = {name for name in self.keys() - self._used - self._marks if _holds_text(self.get(name))}
-        for inner in self._inner:
+        for inner in self.inner:
             names |= inner.unused()
         return names
 
@@ -167,6 +167,10 @@ def as_list(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise BadRecord("a field is not a list", f"found {str(value)[:40]!r}")
     return value
+
+
+class Continuation(str):
+    """A piece of a long text that goes on from the piece before it."""
 
 
 class Context(Message):

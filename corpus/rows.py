@@ -5,9 +5,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-__all__ = ["IGNORE", "Data", "Row", "Rows", "assumed_data", "made_up_row"]
+__all__ = ["DATA_VERSION", "IGNORE", "Data", "Row", "Rows", "assumed_data", "made_up_row"]
 
 IGNORE = -1  # the target of a position that is not trained on
+# Of the rules by which files become rows. A run records it, and passes it to the loaders when it resumes.
+# Version 1 knows nothing of splits, markers, tool lists or lost text, and packs all of --data as one source.
+DATA_VERSION = 2
 
 
 class Row(NamedTuple):
@@ -36,6 +39,7 @@ class Data:
     files_fingerprint: str = ""  # of the raw files' bytes alone, however they are read; "" in pretraining
     is_sample: bool = False  # the shipped sample, which is meant to be learnt by heart
     is_assumed: bool = False  # none was read: a dry run plans for a made-up row, repeated
+    length: int = 0  # of the sequences, in fine-tuning, where the loader may choose it
 
 
 @dataclass(frozen=True)

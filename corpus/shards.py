@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -15,6 +16,7 @@ from filelock import FileLock
 
 from cli import UserError
 from storage import FORMAT_VERSION, whole_folder, write_json
+from tokenizer.codec import Tokenizer
 
 _SHARD_TOKENS = 1 << 28
 
@@ -32,20 +34,45 @@ def read_array(path: Path, dtype: np.dtype, start: int, stop: int) -> np.ndarray
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, split: str) -> None:
-        self._folder, self._split = folder, split
-        self.tokens = 0
-        self.sizes: dict[str, int] = {}  # tokens by file name
+    """Documents end to end: BOS if the model expects it, the ids of each piece, and one end token."""
 
-    def write(self, ids: np.ndarray) -> None:
+    def __init__(self, folder: Path, split: str, tokenizer: Tokenizer) -> None:
+        self._folder, self._split = folder, split
+        self._dtype = token_dtype(tokenizer.vocab_size)
+        self._before = [tokenizer.start_id] if tokenizer.add_bos else []
+        self._end = tokenizer.eos_id
+        self._document: object = None  # the one that is open
+        self._waiting: list[int] = []
+        self._sizes: Counter[str] = Counter()
+
+    def add(self, document: object, ids: list[int]) -> int:
+        """Returns the number of tokens that this adds."""
+        if len(self._waiting) > 1 << 16:
+            self._write()
+        added = len(ids)
+        if document != self._document:
+            self._waiting += self._before if self._document is None else [self._end, *self._before]
+            self._document = document
+            added += len(self._before) + 1
+        self._waiting += ids
+        return added
+
+    def finish(self) -> dict[str, int]:
+        """Returns the number of tokens in each file."""
+        self._waiting += [] if self._document is None else [self._end]
+        self._write()
+        return dict(self._sizes)
+
+    def _write(self) -> None:
+        ids = np.fromiter(self._waiting, self._dtype, len(self._waiting))
+        self._waiting = []
         while len(ids):
-            number, used = divmod(self.tokens, _SHARD_TOKENS)
+            number, used = divmod(self._sizes.total(), _SHARD_TOKENS)
             part, ids = ids[: _SHARD_TOKENS - used], ids[_SHARD_TOKENS - used :]
             name = f"{self._split}_{number:05}.bin"
             with (self._folder / name).open("ab") as file:
                 file.write(part.tobytes())
-            self.tokens += len(part)
-            self.sizes[name] = used + len(part)
+            self._sizes[name] += len(part)
 
 
 class Span(NamedTuple):

@@ -2,119 +2,52 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from cli import UserError, import_extra
-from corpus.file_formats import Parsed
 from corpus.record_shapes import LIST_COLUMNS
-from corpus.records import MAX_RECORD, BadRecord, Place, too_large, undecodable
+from corpus.records import MAX_RECORD, BadRecord, Parsed, Place, too_large, undecodable
 
 _SEPARATORS = ",;\t"
 _BLANK = _SEPARATORS + '" \n'
 _HEAD = 50  # lines in which the header is looked for
+_Head = dict[int, dict[str, list[str]]]  # by line, blank ones left out: its cells under each separator
 
 
-class _NoHeader(UserError):
-    pass
+class Header(NamedTuple):
+    """What to look for."""
+
+    known: Sequence[set[str]]  # the header is the first row that holds every name of one of these
+    columns: Sequence[str]  # those of a table that has no header, and this many cells in a row
+    remedy: str  # for any other table
 
 
-def parse_table(
-    path: Path, file: IO[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
-) -> Parsed:
-    """The header is the first row that holds one of `headers`. Without one, the cells are `columns`."""
-
-    def lines() -> Iterator[str]:
-        file.seek(0)
-        return iter(lambda: file.readline(MAX_RECORD + 1), "")
-
-    return _parse_lines(path, lines, headers, columns, remedy)
-
-
-def parse_workbook(
-    path: Path,
-    file: IO[bytes],
-    headers: Sequence[set[str]],
-    columns: Sequence[str],
-    remedy: str,
-    pass_over: Callable[[str], None],
-) -> Parsed:
-    """Each visible sheet that has a header, read as the CSV that it would be saved as."""
-    openpyxl = import_extra("openpyxl", "xlsx")
-    try:
-        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        refusals = []
-        found = False
-        for sheet in sheets:
-            name = path.with_name(f"{path.name}, sheet {sheet.title}") if len(sheets) > 1 else path
-            try:
-                if sheet.sheet_state != "visible":
-                    raise _NoHeader(f"{name}: is hidden. Unhide the sheet that holds the data.")
-                lines = partial(_sheet_lines, sheet, *_used_range(sheet))
-                for record in _parse_lines(name, lines, headers, columns, remedy):
-                    found = True
-                    yield record
-            except _NoHeader as refusal:
-                refusals.append(refusal)
-                pass_over(sheet.title)
-        if refusals and not found:
-            raise refusals[0]
-    except UserError:
-        raise
-    except Exception as error:  # those of zip, XML and openpyxl have no common base
-        raise UserError(f"{path}: not a readable xlsx file ({error}). Save it again as .xlsx.") from None
-
-
-def _used_range(sheet: Any) -> tuple[int, int]:
-    """The last row and the last column that hold a value."""
-    sheet.reset_dimensions()  # the stated size counts cells that are only formatted, and may be too small
-    height = width = 0
-    for number, row in enumerate(sheet.values, 1):
-        if filled := [column for column, value in enumerate(row, 1) if value not in (None, "")]:
-            height = number
-            width = max(width, filled[-1])
-    return height, width
-
-
-def _sheet_lines(sheet: Any, height: int, width: int) -> Iterator[str]:
-    for row in islice(sheet.values, height):
-        cells = [*row, *[None] * width][:width] if row else []
-        yield ",".join(map(_quoted_cell, cells)) + "\n"
-
-
-def _quoted_cell(value: Any) -> str:
-    if isinstance(value, datetime):
-        value = str(value).removesuffix(" 00:00:00")
-    text = "" if value is None else re.sub("(_x000D_|\r)\n?", "\n", str(value))  # as CRLF in a text file
-    return '"' + text.replace('"', '""') + '"'
-
-
-def _parse_lines(
-    path: Path,
-    lines: Callable[[], Iterator[str]],
-    headers: Sequence[set[str]],
-    columns: Sequence[str],
-    remedy: str,
-) -> Parsed:
+def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) -> Parsed:
     csv.field_size_limit(2 * MAX_RECORD)  # so that the limit on the whole record is met first
-    head: list[str] = []
-    for text in islice(lines(), _HEAD):
-        head.append(text)
-        if sum(map(len, head)) >= MAX_RECORD // 16:
-            break
-    if len(head) < _HEAD and not any(text.strip(_BLANK) for text in head):
+    lines = open_text().read(MAX_RECORD // 16).split("\n")[:_HEAD]
+    head = {
+        number: {separator: _first_row([text], separator) for separator in _SEPARATORS}
+        for number, text in enumerate(lines, 1)
+        if text.strip(_BLANK)
+    }
+    if not head and len(lines) < _HEAD:
         return
-    skip, separator, names = _find_header(path, head, headers, columns, remedy)
-    spaced = skip > 0 and separator + " " in head[skip - 1]  # typed as "prompt, answer"
+    widths = {separator: len(_first_row(lines, separator)) for separator in _SEPARATORS}
+    if not (found := _find_header(path, head, widths, header)):
+        raise _no_header(path, head, header)
+    skip, separator, names = found
+    spaced = skip > 0 and separator + " " in lines[skip - 1]  # typed as "prompt, answer"
 
     def read(quoting: Any) -> Parsed:
-        body = islice(lines(), skip, None)
-        return _records(path, body, skip, names, separator, skipinitialspace=spaced, quoting=quoting)
+        rows = _csv_rows(
+            path, open_text(), skip, delimiter=separator, skipinitialspace=spaced, quoting=quoting
+        )
+        return _records(rows, names, f"Quote cells that hold {separator!r}")
 
     def faults(quoting: Any) -> int:
         with suppress(UserError):
@@ -127,40 +60,76 @@ def _parse_lines(
     yield from read(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
 
 
-def _records(
-    path: Path, body: Iterator[str], skip: int, names: list[str], separator: str, **dialect: Any
-) -> Parsed:
-    line = size = 0
-    last = {name: at for at, name in enumerate(names)}  # columns that share a name, or have none, all count
-    keys = [name if last[name] == at else f"column {at + 1}" for at, name in enumerate(names)]
+def _csv_rows(path: Path, file: IO[str], skip: int, **dialect: Any) -> Parsed:
+    """The cells of each row after the first `skip` lines."""
+    size = 0  # of the row that is being read
 
-    def limited() -> Iterator[str]:
+    def lines() -> Iterator[str]:
         nonlocal size
-        for text in body:
+        for text in islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), skip, None):
             size += len(text)
             if size > MAX_RECORD:
                 raise UserError(f"{Place(path, line + 1)}: {too_large()}, or close its quote.")
             yield text
 
-    rows = csv.reader(limited(), delimiter=separator, strict=True, **dialect)
+    rows = csv.reader(lines(), strict=True, **dialect)
     while True:
-        line = skip + rows.line_num
-        size = 0
-        place = Place(path, line + 1)
+        line, size = skip + rows.line_num, 0
         try:
             cells = next(rows)
+            yield Place(path, line + 1), undecodable("".join(cells)) or cells
         except StopIteration:
             return
         except csv.Error:
-            remedy = 'Quote the cell and double each " in it'
+            fault = BadRecord("a quote is misplaced", remedy='Quote the cell and double each " in it')
             for lost in range(line, skip + rows.line_num):  # an open quote swallows the lines after it
-                yield Place(path, lost + 1), BadRecord("a quote is misplaced", remedy=remedy)
-            continue
-        if fault := undecodable("".join(cells)):
-            yield place, fault
+                yield Place(path, lost + 1), fault
+
+
+def parse_workbook(path: Path, file: IO[bytes], header: Header, pass_over: Callable[[str], None]) -> Parsed:
+    """Each visible sheet that has a header."""
+    sheets = import_extra("openpyxl", "xlsx").load_workbook(file, read_only=True, data_only=True).worksheets
+    refusals = []
+    for sheet in sheets:
+        name = path.with_name(f"{path.name}, sheet {sheet.title}") if len(sheets) > 1 else path
+        sheet.reset_dimensions()  # the stated size counts cells that are only formatted, and may be too small
+        width = max((len(cells) for _, cells in _sheet_rows(sheet, 0)), default=0)
+        head = {number: {",": cells} for number, cells in islice(_sheet_rows(sheet, width), _HEAD)}
+        visible = sheet.sheet_state == "visible"
+        if visible and (found := _find_header(name, head, {",": width}, header)):
+            skip, _, names = found
+            rows = ((Place(name, line), cells) for line, cells in _sheet_rows(sheet, width) if line > skip)
+            yield from _records(rows, names, "Remove the others")
+        elif head:
+            hidden = UserError(f"{name}: is hidden. Unhide the sheet that holds the data.")
+            refusals.append(_no_header(name, head, header) if visible else hidden)
+            pass_over(sheet.title)
+    if refusals and len(refusals) == sum(any(_sheet_rows(sheet, 0)) for sheet in sheets):
+        raise refusals[0]
+
+
+def _sheet_rows(sheet: Any, width: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold a value, by number, each up to its last value or padded to `width`."""
+    for number, row in enumerate(sheet.values, 1):
+        if filled := [column for column, value in enumerate(row, 1) if value not in (None, "")]:
+            yield number, [*map(_cell_text, row[: filled[-1]]), *[""] * (width - filled[-1])]
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else re.sub("(_x000D_|\r)\n?", "\n", str(value))  # as CRLF in a text file
+
+
+def _records(rows: Parsed, names: list[str], remedy: str) -> Parsed:
+    """Each row's cells under the columns' names. `remedy` is for a row that has too many."""
+    last = {name: at for at, name in enumerate(names)}  # columns that share a name, or have none, all count
+    keys = [name if last[name] == at else f"column {at + 1}" for at, name in enumerate(names)]
+    for place, cells in rows:
+        if isinstance(cells, BadRecord):
+            yield place, cells
         elif any(cell.strip() for cell in cells[len(names) :]):
-            detail = f"{len(cells)} for {len(names)}"
-            yield place, BadRecord("more cells than columns", detail, f"Quote cells that hold {separator!r}")
+            yield place, BadRecord("more cells than columns", f"{len(cells)} for {len(names)}", remedy)
         elif not any(cell.strip() for cell in cells) or _names(cells) == names:
             continue  # joined files repeat the header
         elif any(names[len(cells) :]):  # nothing says which cell is the missing one
@@ -173,43 +142,40 @@ def _names(cells: Sequence[str]) -> list[str]:
     return [cell.strip().lstrip("\ufeff").lower() for cell in cells]
 
 
-def _first_row(lines: Sequence[str], separator: str) -> list[str]:
+def _first_row(lines: Iterable[str], separator: str) -> list[str]:
     with suppress(csv.Error):
         return next(filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True)), [])
     return []
 
 
-def _is_title(names: list[str], rest: list[str], headers: Sequence[set[str]]) -> bool:
-    """A lone word such as "Content" is a title if a wider header follows it."""
-    following = (set(_names(_first_row(rest, separator))) - {""} for separator in _SEPARATORS)
-    wider = any(len(row) > 1 and header <= row for row in following for header in headers)
-    return len(set(names) - {""}) == 1 and wider
-
-
 def _find_header(
-    path: Path, head: list[str], headers: Sequence[set[str]], columns: Sequence[str], remedy: str
-) -> tuple[int, str, list[str]]:
+    path: Path, head: _Head, widths: dict[str, int], header: Header
+) -> tuple[int, str, list[str]] | None:
     """The number of lines before the first record, the separator, and the columns' names."""
-    for number, text in enumerate(head, 1):
+    for number, following in pairwise([*head, 0]):
+        below = [set(_names(cells)) - {""} for cells in head.get(following, {}).values()]
         # A title may well say "Data" or "Messages". A column of that name has lists under it.
-        lists_follow = "[" in next((line for line in head[number:] if line.strip(_BLANK)), "[")
-        possible = [header for header in headers if lists_follow or not header <= LIST_COLUMNS]
-        readings = [(_names(_first_row([text], separator)), separator) for separator in _SEPARATORS]
-        for names, separator in sorted(readings, key=lambda reading: -len(reading[0])):
-            known = [name for header in possible if header <= set(names) for name in header]
-            if twice := [name for name in known if names.count(name) > 1]:
+        lists_follow = not below or "[" in "".join(below[0])
+        # And a lone word such as "Content" is a title if a wider header follows it.
+        wider_follows = any(len(row) > 1 and known <= row for row in below for known in header.known)
+        possible = [known for known in header.known if lists_follow or not known <= LIST_COLUMNS]
+        for separator, cells in sorted(head[number].items(), key=lambda reading: -len(reading[1])):
+            names = _names(cells)
+            found = [name for known in possible if known <= set(names) for name in known]
+            if twice := [name for name in found if names.count(name) > 1]:
                 raise UserError(f"{Place(path, number)}: two columns are named {twice[0]!r}. Rename one.")
-            if known and not _is_title(names, head[number:], headers):
+            if found and not (wider_follows and len(set(names) - {""}) == 1):
                 # A single column has no separator, so its commas need no quotes.
                 return number, separator if len(names) > 1 else "\x1f", names
-    for separator in _SEPARATORS:
-        if columns and len(_first_row(head, separator)) == len(columns):
-            return 0, separator, list(columns)
-    if fault := undecodable("".join(head)):
-        raise UserError(f"{path}: {fault}.")
-    rows = [max((_first_row(head[at:], each) for each in _SEPARATORS), key=len) for at in range(5)]
-    found = next((row for row in rows if sum(map(bool, row)) > 1), rows[0])  # past any title
-    raise _NoHeader(
-        f"{path}: no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
-        f"as separator (the first row holds: {', '.join(found)[:200]}). {remedy}."
+    fitting = (separator for separator, width in widths.items() if 0 < width == len(header.columns))
+    return next(((0, separator, list(header.columns)) for separator in fitting), None)
+
+
+def _no_header(path: Path, head: _Head, header: Header) -> UserError:
+    rows = [max(readings.values(), key=len) for readings in head.values()] or [[]]
+    found = next((row for row in rows[:5] if sum(map(bool, row)) > 1), rows[0])  # past any title
+    cause = undecodable("".join(map("".join, rows))) or (
+        f"no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
+        f"as separator (the first row holds: {', '.join(found)[:200]}). {header.remedy}"
     )
+    return UserError(f"{path}: {cause}.")

@@ -1,17 +1,22 @@
+import copy
 import json
 import random
 import re
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from scripts import ROOT, call
+from test_corpus_reader import lines, save
 
 import sft
 from cli import UserError
 from corpus.examples import MAX_SEQ_LEN, Examples
 from corpus.finetuning import load_finetuning, show_conversations
+from corpus.mixing import places_after
 from corpus.packing import pack
 from corpus.pairs import load_pairs, show_pairs
 from corpus.reader import Reader
@@ -85,8 +90,9 @@ def test_packed_rows_hold_exactly_the_conversations_encoded_alone(tokenizer):
         targets = [token if is_trained else IGNORE for token, is_trained in zip(ids, mask, strict=True)]
         expected.append((tuple(ids[:-1]), tuple(targets[1:])))
     train, held = unpack(data.train), unpack(data.validation["held out"])
-    assert sorted(train + held) == sorted(expected)
-    assert len(set(held)) == 6 and not set(held) & set(train)
+    assert sorted(train) == sorted(one for one in expected if one not in held)
+    assert len(held) == len(set(held)) == 6 and set(held) < set(expected)
+    assert len(train) + 6 < len(expected)  # some of those held out have a copy, and count once
     assert sum(len(inputs) for inputs, _ in train) >= 0.97 * 128 * len(data.train)
 
 
@@ -97,8 +103,8 @@ def test_a_one_token_answer_has_two_targets_and_follows_the_chat_prompt(tokenize
 
 
 def test_only_the_assistant_is_trained_and_typed_markers_stay_text(tokenizer):
-    answers = ["一</s>", "<|user|>二", "三"]
-    messages = chat("<|assistant|>a", answers[0], "</s>", answers[1], "c", answers[2])
+    answers = ["一</s>一", "二<|user|>二", "三"]
+    messages = chat("a<|assistant|>a", answers[0], "b</s>b", answers[1], "c", answers[2])
     rows = load([messages], tokenizer, 128).train
     assert trained(rows) == [
         [token for text in answers for token in (*tokenizer.encode(text), tokenizer.eos_id)]
@@ -148,8 +154,8 @@ def test_rows_depend_on_the_seed_and_index_alone(tokenizer):
 def test_a_row_is_traced_to_its_lines(tokenizer):
     chats = random_chats(50)
     rows = load(chats, tokenizer, 128).train
-    lines = re.findall(r"chats.jsonl, line (\d+)", rows.locate(3))
-    ids = [token for line in lines for token in encode_chat(tokenizer, chats[int(line) - 1])[0][:-1]]
+    numbers = re.findall(r"chats.jsonl, line (\d+)", rows.locate(3))
+    ids = [token for line in numbers for token in encode_chat(tokenizer, chats[int(line) - 1])[0][:-1]]
     assert ids and rows[3].inputs[: len(ids)].tolist() == ids
 
 
@@ -210,7 +216,7 @@ def test_exactly_the_answers_not_marked_are_trained(tokenizer, seed):
 
 
 def test_validation_files_are_all_that_is_held_out_and_never_leak(tokenizer):
-    def write(name, numbers):
+    def write_table(name, numbers):
         Path(name).write_text("q,a\n" + "".join(f"7,{number}\n" for number in numbers))
 
     def split(*files):
@@ -219,8 +225,8 @@ def test_validation_files_are_all_that_is_held_out_and_never_leak(tokenizer):
     def answers(rows):
         return sorted(int(tokenizer.decode(ids)) for ids in trained(rows))
 
-    write("train.csv", range(200))
-    write("val.csv", range(198, 203))
+    write_table("train.csv", range(200))
+    write_table("val.csv", range(198, 203))
     data = split("val.csv")
     assert answers(data.train) == list(range(198)) and answers(data.validation["held out"]) == [
         *range(198, 203)
@@ -299,46 +305,158 @@ def summaries(tokenizer, answers, prompt="7"):
     ]
 
 
-@pytest.mark.parametrize(
-    "marker",
-    [
-        "</s>",
-        "<unk>",
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<｜end▁of▁sentence｜>",
-        "[/INST]",
-        "<end_of_turn>",
-        "<eoa>",
-    ],
-)
-def test_markers_in_many_records_are_named_in_a_warning(tokenizer, marker):
-    warning = rf"warning: 2 of \d \w+ hold '{re.escape(marker)}' as plain text.*Remove them"
-    for said in summaries(tokenizer, [f"a{marker}", f"b{marker}{marker}", "c"]):
-        assert re.search(warning, said)
-    assert all(re.search(warning, said) for said in summaries(tokenizer, "ab", prompt=f"7{marker}"))
-
-
-def test_a_rare_marker_and_other_brackets_give_no_warning(tokenizer):
-    answers = ["<b>a</b>", "[1]", "x <| f |> y", "<think>"] * 50 + ["</s> ends a text"]
-    assert not any("warning" in said for said in summaries(tokenizer, answers))
+def test_markers_at_an_edge_are_removed_and_counted_in_every_summary(tokenizer):
+    for said in summaries(tokenizer, ["a</s>", "b <|im_end|>\n", "c"]):
+        assert "markers such as </s> removed: 2" in said
 
 
 def test_show_tells_a_typed_marker_from_a_control_token(tokenizer):
-    for shown in summaries(tokenizer, ["a</s>"], prompt="<|user|>7")[2:]:
-        assert "  masked   <|user|> '<|user|>7' <|assistant|>\n  trained  'a</s>' </s>\n" in shown
+    for shown in summaries(tokenizer, ["a</s>b</s>"], prompt="7<|user|>7")[2:]:
+        assert "  masked   <|user|> '7<|user|>7' <|assistant|>\n  trained  'a</s>b' </s>\n" in shown
+        assert "inside a turn, kept as text: 1" in shown
+
+
+def write(name, numbers, answer="7"):
+    """Pairs, which are conversations too."""
+    records = ({"prompt": f"{number}", "chosen": answer, "rejected": "no"} for number in numbers)
+    return str(save(name, lines(records)))
+
+
+def load_either(kind, files, tokenizer, length=32, val_files=(), **options):
+    if kind == "pairs":
+        return load_pairs(files, val_files, tokenizer, length, 0, Reader(), **options)[0]
+    return load_finetuning(files, tokenizer, length, 0, "utf-8", False, val_files=val_files, **options)
+
+
+def prompts(rows):
+    """By the files' own lines."""
+    places = (place for index in range(len(rows)) for place in rows.locate(index).split("; "))
+    found = (place.split(", line ") for place in places)
+    return sorted(
+        int(json.loads(Path(name).read_text().split("\n")[int(line) - 1])["prompt"]) for name, line in found
+    )
+
+
+either = pytest.mark.parametrize("kind", ["conversations", "pairs"])
+
+
+@either
+def test_entries_are_mixed_at_their_weights_and_a_small_one_is_spared(tokenizer, kind):
+    files = [write("big.jsonl", range(400)), write("own.jsonl", [*range(1000, 1099)] * 2)]
+    data = load_either(kind, files, tokenizer, weights=[1, 3])
+    read = Counter(data.train.locate(index).split(",")[0] for index in range(200))
+    assert read == {"big.jsonl": 50, "own.jsonl": 150}
+    big, own = data.train.sources.values()
+    assert data.train.repeats(200) == {"big.jsonl": 50 / len(big), "own.jsonl": 150 / len(own)}
+    assert prompts(own) == sorted([*range(1000, 1099)] * 2) and list(data.validation) == ["big.jsonl"]
+    assert sorted(prompts(big) + prompts(data.validation["big.jsonl"])) == list(range(400))
+    assert any(line.startswith(f"own.jsonl, training: 198 {kind}") for line in data.summary)
+    unweighted = load_either(kind, files, tokenizer).train
+    assert unweighted.repeats(len(unweighted)) == {"big.jsonl": 1, "own.jsonl": 1}
+
+
+@either
+def test_an_entry_keeps_its_place_when_another_joins_it(tokenizer, kind):
+    first = load_either(kind, [write("a.jsonl", range(200))], tokenizer).train
+    mix = load_either(kind, [write("b.jsonl", range(500, 520)), "a.jsonl"], tokenizer, weights=[1, 1]).train
+    mix.go_on_from(places_after(first.places, 7))
+    read = [mix.locate(index) for index in range(20)]
+    assert [place for place in read if place.startswith("a")] == [first.locate(7 + at) for at in range(10)]
+
+
+@either
+def test_what_one_entry_trains_on_is_not_held_out_of_another(tokenizer, kind):
+    held = prompts(load_either(kind, [write("big.jsonl", range(400))], tokenizer).validation["held out"])
+    data = load_either(kind, ["big.jsonl", write("own.jsonl", held[:3])], tokenizer)
+    assert (
+        prompts(data.validation["big.jsonl"]) == held[3:]
+        and prompts(data.train.sources["own.jsonl"]) == held[:3]
+    )
+
+
+def test_every_pair_has_one_reference_score_whatever_the_weights(tokenizer):
+    files = [write("a.jsonl", range(30)), write("b.jsonl", range(30, 50), answer="77")]
+    mix = load_either("pairs", files, tokenizer, weights=[1, 9]).train
+    for row in map(mix.unmixed.__getitem__, range(len(mix.unmixed))):
+        mix.reference[row.numbers] += row.inputs.sum()
+    assert mix.reference.shape == (50, 2) and mix.reference.all()
+    assert all((mix[index].reference == mix[index].inputs.sum()).all() for index in range(60))
+
+
+@either
+def test_entries_that_cannot_be_mixed_are_refused(tokenizer, kind):
+    write("d/a.jsonl", range(9))
+    for files in (["d/a.jsonl", "./d/a.jsonl"], ["d", "d"], ["d", "d/a.jsonl"]):
+        with pytest.raises(UserError, match="a.jsonl twice.*--data_weights"):
+            load_either(kind, files, tokenizer)
+    with pytest.raises(UserError, match="--data_weights needs 1 numbers above 0"):
+        load_either(kind, ["d"], tokenizer, weights=[1, 2])
+    with pytest.raises(UserError, match="empty.jsonl: no .* is left"):
+        load_either(kind, ["d", write("empty.jsonl", [])], tokenizer)
+
+
+@either
+def test_a_downloaded_set_validates_on_its_own_split_and_never_reads_its_test(tokenizer, kind):
+    write("set/train.jsonl", range(150))
+    write("set/validation.jsonl", range(149, 155))
+    write("set/test.jsonl", range(155, 160))
+    data = load_either(kind, ["set"], tokenizer)
+    assert prompts(data.train) == list(range(149)) and prompts(data.validation["held out"]) == [
+        *range(149, 155)
+    ]
+    assert any("passed over" in line and "test.jsonl" in line for line in data.summary)
+    data = load_either(kind, ["set"], tokenizer, val_files=["set/test.jsonl"])
+    assert prompts(data.train) == list(range(150)) and prompts(data.validation["held out"]) == [
+        *range(155, 160)
+    ]
+
+
+@either
+def test_a_length_that_was_not_typed_holds_95_percent(tokenizer, kind):
+    def length(sizes, default=32, **options):
+        records = ({"prompt": "7", "chosen": "7" * size, "rejected": "no"} for size in sizes)
+        data = load_either(kind, [str(save("a.jsonl", lines(records)))], tokenizer, default, **options)
+        assert data.train[0].inputs.shape[-1] == data.length
+        return data.length
+
+    sizes = [*range(100, 197), 900, 901, 902]
+    assert [length(sizes), length(sizes, lengthen=True), length(sizes, 300, lengthen=True)] == [32, 256, 300]
+    assert [length([5000], lengthen=True), length([9], 40, lengthen=True)] == [4096, 40]
+
+
+def test_a_chosen_length_gives_the_data_that_typing_it_does(tokenizer):
+    files = [write("a.jsonl", range(120), answer="7" * 50)]
+    chosen = load_either("conversations", files, tokenizer, lengthen=True)
+    assert chosen.fingerprint == load_either("conversations", files, tokenizer, chosen.length).fingerprint
+
+
+def test_another_chat_format_is_other_data(tokenizer):
+    other = copy.copy(tokenizer)
+    other.chat = replace(tokenizer.chat, start=[*tokenizer.chat.prefix["system"], "羊驼"])
+    first, second = (load([chat("7", "7")], one) for one in (tokenizer, other))
+    assert first.fingerprint != second.fingerprint and "羊驼" in other.decode(second.train[0].inputs)
 
 
 def test_fingerprints_stay_those_that_stored_runs_hold():
-    """The values are those of release afbfa69. A run whose data has another fingerprint does not resume."""
+    """The values are those of releases. A run whose data has another fingerprint does not resume."""
     tokenizer = load_tokenizer(ROOT / "tests/format_1/tokens")
     chats, pairs = [str(SAMPLE_CHATS)], [str(SAMPLE_PAIRS)]
+    write("set/train.jsonl", [*range(120)] * 2, answer="a</s>")
+    write("set/test.jsonl", range(120, 130))
     found = [
-        load_finetuning(chats, tokenizer, 96, 0, "utf-8", False),
-        load_finetuning(chats, tokenizer, 96, 0, "utf-8", False, val_files=pairs),
-        load_pairs(pairs, [], tokenizer, 96, 0, Reader())[0],
+        load_either("conversations", chats, tokenizer, 96, version=1),
+        load_either("conversations", chats, tokenizer, 96, pairs, version=1),
+        load_either("pairs", pairs, tokenizer, 96, version=1),
+        load_either("conversations", ["set", *pairs, *pairs], tokenizer, 96, version=1),
+        load_either("pairs", ["set", *pairs, *pairs], tokenizer, 96, version=1),
     ]
-    assert [data.fingerprint[:8] for data in found] == ["5461256a", "62833020", "5ecb56cd"]
+    assert [data.fingerprint[:8] for data in found] == [
+        "5461256a",
+        "62833020",
+        "5ecb56cd",
+        "63cda537",
+        "96538dda",
+    ]
 
 
 @pytest.mark.real_data

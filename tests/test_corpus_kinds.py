@@ -227,6 +227,30 @@ def test_a_useless_pair_is_counted_once(chosen, rejected, reason):
     assert not list(reader.pairs(path)) and reader.counts == {f"dropped: {reason}": 1}
 
 
+def test_answers_that_may_call_a_tool_which_is_left_out_are_dropped():
+    tools = [{"name": "count", "parameters": {}}]
+    pair = {"conversations": [user()], "chosen": "count()", "rejected": "r"}
+    within = {"conversations": [user("s", role="system", tools=tools), user()]}
+    for more in ({"tools": tools}, {"Tools": json.dumps(tools)}, within):
+        for path in saved_every_way(pair | more):
+            reader = Reader()
+            assert not list(reader.pairs(path)) and not read(path)[0]
+            assert reader.counts == {"dropped: a tool call, an image or an unknown role": 1}
+    for nothing in ("", "[]", None, "a hammer"):
+        assert len(list(Reader().pairs(save("a.jsonl", lines([pair | {"tools": nothing}]))))) == 1
+    call = {"messages": [user(), bot(), user(), bot("count()", role="function_call")], "tools": tools}
+    assert read(call)[0] == ["u:q a:a"]
+
+
+def test_ranked_answers_in_one_list_are_refused_with_advice_that_fits():
+    other = save("b.jsonl", lines([{"prompt": "q", "responses": ["a", "r"], "scores": [2, 1]}]))
+    for path in (other, *saved_every_way({"instruction": "q", "output": ["a", "r"]})):
+        with pytest.raises(
+            UserError, match="several answers in one list.*better answer in a field named chosen"
+        ):
+            list(Reader().pairs(path))
+
+
 @pytest.mark.parametrize("more", [{}, {"rejected": False}])
 def test_pairs_are_not_made_of_other_records(more):
     with pytest.raises(UserError, match="line 1: not a preference pair .fields found: prompt, answer"):

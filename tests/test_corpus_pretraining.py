@@ -2,6 +2,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -185,6 +186,21 @@ def test_bare_files_train_as_they_lie_with_a_part_held_out(model):
         load(folder, tokenizer=model)
 
 
+def test_of_bare_splits_val_is_held_out_and_test_is_not_read(model):
+    folder = Path("nano")
+    folder.mkdir()
+    for name, token, count in (("train.bin", 10, 5000), ("val.bin", 20, 700), ("test.bin", 30, 300)):
+        np.full(count, token, "<u2").tofile(folder / name)
+    data = load(folder, tokenizer=model)
+    assert data.summary[0] == "nano: 5,000 tokens for training, 700 for validation"
+    assert "test.bin" in data.summary[-1] and count_tokens([folder]) == 5000
+    assert set(np.ravel(inputs(data.train, range(len(data.train))))) == {10}
+    assert set(data.validation["nano"][0].targets) <= {20, IGNORE}
+    begun = load_pretraining([folder], None, model, 16, 0, version=1)[0]
+    assert begun.summary == ["nano: 5,940 tokens for training, 60 for validation"]
+    assert count_tokens([folder], version=1) == 5940
+
+
 def test_reading_through_a_large_file_leaves_none_of_it_mapped(model):
     path = Path("large.bin").resolve()
     with path.open("wb") as file:
@@ -198,12 +214,12 @@ def test_reading_through_a_large_file_leaves_none_of_it_mapped(model):
 @pytest.mark.parametrize(("vocab_size", "width"), [(65_536, 2), (65_537, 4)])
 def test_the_highest_id_survives_a_shard(vocab_size, width):
     path = Path("train_00000.bin")
-    shards.ShardWriter(Path(), "train").write(np.array([1, vocab_size - 1], shards.token_dtype(vocab_size)))
-    assert path.stat().st_size == 2 * width
-    assert shards.TokenStream([shards.Span(path, 0, 2)], vocab_size).read(0, 2).tolist() == [
-        1,
-        vocab_size - 1,
-    ]
+    tokenizer = SimpleNamespace(vocab_size=vocab_size, eos_id=1, add_bos=False)
+    writer = shards.ShardWriter(Path(), "train", tokenizer)
+    writer.add("a document", [vocab_size - 1])
+    assert writer.finish() == {path.name: 2} and path.stat().st_size == 2 * width
+    found = shards.TokenStream([shards.Span(path, 0, 2)], vocab_size).read(0, 2)
+    assert found.tolist() == [vocab_size - 1, 1]
 
 
 def test_a_model_that_expects_bos_gets_it_before_each_document(model):

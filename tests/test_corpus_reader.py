@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from cli import UserError
-from corpus.files import find_files
+from corpus.files import find_files, find_splits
 from corpus.reader import Reader
 
 PAIRS = [("你好，世界", 'a, b; "c"\tand\n\nmore'), ("NA", "007"), ("null", "1.50"), ("𠮷 🦙", "None")]
@@ -168,6 +168,7 @@ def test_another_encoding_is_never_guessed_but_can_be_named(name, encoding):
     assert documents(path, encoding=encoding) == expected
 
 
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{7:064}\nsize 12345\n"
 GOOD = b'{"text": "good"}\n'
 
 
@@ -204,12 +205,26 @@ def test_a_bad_record_stops_the_job_or_is_counted(name, content, message):
         ("a.json", '[{"text": "a"}]\n{"text": "b"}', "after the end of the array"),
         ("a.csv", "id,body\n1,b\n", "holds: id, body.*--text_field"),
         ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
-        ("a.parquet", "version https://git-lfs", "not a readable parquet file"),
+        ("a.parquet", "text,more", "not a readable parquet file"),
+        *((name, POINTER, "Git LFS pointer.*git lfs pull") for name in ("a.txt", "a.jsonl", "a.parquet")),
     ],
 )
 def test_a_broken_file_is_never_skipped_silently(name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         documents(save(name, content), skip_bad_records=True)
+
+
+def test_parquet_with_a_changed_page_or_missing_rows_is_refused():
+    records = pyarrow.table({"text": [f"llama {number}" for number in range(33)]})
+    pyarrow.parquet.write_table(records, "a.parquet", compression="none", write_page_checksum=True)
+    whole = Path("a.parquet").read_bytes()
+    assert len(documents(Path("a.parquet"))) == 33
+    with pytest.raises(UserError, match="b.parquet: not a readable parquet file.*checksum"):
+        documents(save("b.parquet", whole.replace(b"llama 17", b"llama 71")))
+    # In the footer, the first 64-bit field that holds 33 is the file's number of rows.
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    with pytest.raises(UserError, match="gives 33 rows, and its footer says 40"):
+        documents(save("c.parquet", whole[:footer] + whole[footer:].replace(b"\x16\x42", b"\x16\x50", 1)))
 
 
 def test_a_truncated_gzip_file_is_named():
@@ -253,6 +268,38 @@ def test_files_come_in_a_stable_order_and_others_are_reported(capsys):
     for source, message in (("missing", "no such file"), ("d/notes.docx", r"\.jsonl")):
         with pytest.raises(UserError, match=f"{source}: .*{message}"):
             find_files([source])
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "unread"),
+    [
+        (
+            "data/train-00000-of-00002-ab12.parquet data/train-00001-of-00002-cd34.parquet",
+            "data/validation-00000-of-00001-ef56.parquet",
+            "README.md data/test-00000-of-00001-0a1b.parquet dataset_infos.json",
+        ),
+        ("train/a.txt train/test_cases.txt", "Dev/a.txt", "test/a.txt test/train.txt"),
+        ("extra.txt wiki.train.txt", "wiki.valid.txt", "wiki.test.txt"),
+        ("imdb_train.csv", "", "test_public.csv"),
+        ("training/en/train1.json.gz", "training/en/val.json.gz", "training/en/eval.json.gz"),
+        ("README.md test.txt val.txt", "", ""),  # no training split
+        ("a/train.txt b/README.md b/test.txt", "", ""),
+        ("blood_test.txt contest.txt how_to_train.txt", "", ""),
+    ],
+)
+def test_beside_a_training_split_the_others_and_the_card_are_told_apart(train, validation, unread):
+    expected = [
+        [save(f"set/{name}", "") for name in names.split(" ") if name]
+        for names in (train, validation, unread)
+    ]
+    for source in ("set", "set/**/*.*"):
+        (found,) = find_splits([source], [], plain_text=True)
+        assert list(map(set, found[1:])) == list(map(set, expected))
+    for path in expected[1] + expected[2]:  # named by itself
+        assert [found.train for found in find_splits([path, expected[0][0]], [], True)] == [
+            [path],
+            expected[0][:1],
+        ]
 
 
 @pytest.mark.real_data

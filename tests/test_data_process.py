@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -9,15 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scripts import ROOT, call, spawn
-from sentencepiece import SentencePieceProcessor
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from test_corpus_reader import CLEAN, PAIRS, RECORDS, lines, parquet, save
 
-from corpus import prepare
+from corpus import prepare, reader
 from corpus.pretraining import load_pretraining
 from corpus.sample import prepare_sample
 from tokenizer.train import train_tokenizer
 
-TEXTS = [f"第{number}只羊驼：\n\tllama {number} eats  grass。（Ａ１）𠮷</s>" for number in range(600)]
+TEXTS = [f"第{number}只羊驼：\n\tllama {number} eats  grass。（Ａ１）</s>𠮷" for number in range(600)]
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +106,7 @@ def test_a_document_that_is_most_of_the_text_is_never_held_out(model, monkeypatc
 def test_validation_files_are_all_that_is_held_out_and_never_leak(model, dedup):
     corpus(TEXTS[:590], "in/train.jsonl")
     flags = ["in", "--tokenizer", model, "--dedup", dedup]
-    meta = process(*flags, "--val_data", corpus(TEXTS[580:], "in/val.jsonl"))
+    meta = process(*flags, "--val_data", corpus(TEXTS[580:], "in/mine.jsonl"))
     assert (decoded("train"), decoded("val")) == (TEXTS[:580], TEXTS[580:])
     assert meta["skipped"] == {"also in --val_data": 10}
     with pytest.raises(SystemExit, match="differs in: files, val_data"):
@@ -157,6 +158,47 @@ def test_a_single_text_file_both_trains_and_validates(separator):
     train, held = decoded("train"), decoded("val")
     assert train and held and sum(map(len, train + held)) == len(text)
     assert "▁only" in SentencePieceProcessor(model_file="out/tokenizer.model").encode(" only", out_type=str)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+def test_a_long_text_has_one_end_token_wherever_its_pieces_fall(model, monkeypatch, name):
+    monkeypatch.setattr(reader, "_MAX_DOCUMENT", 5000)
+    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 9000)
+    monkeypatch.setattr(prepare, "_HELD_OUT", 2**62)  # so that first and last pieces are held out too
+    texts = ["\n".join(f"book {book}, line {line}" for line in range(1500)) for book in range(8)]
+    process(
+        save(name, "<|endoftext|>".join(texts)) if name == "a.txt" else corpus(texts, name),
+        "--tokenizer",
+        model,
+    )
+    train, held = decoded("train"), decoded("val")
+    for split in (train, held):
+        books = [set(re.findall(r"book (\d)", document)) for document in split]
+        assert all(len(book) == 1 for book in books) and len(set.union(*books)) == len(books) > 4
+    assert sorted("\n".join(train + held).split()) == sorted("\n".join(texts).split())
+
+
+def test_a_dummy_space_is_not_put_between_the_pieces_of_a_text():
+    text = " ".join(f"llama{number}" for number in range(2000))
+    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(text.split()),
+        model_prefix="spaced",
+        vocab_size=290,
+        remove_extra_whitespaces=False,
+        **options,
+    )
+    process(save("a.txt", text), "--val_data", save("b.txt", "llama"), "--tokenizer", "spaced.model")
+    assert decoded("train") == [text]
+
+
+def test_a_downloaded_set_validates_on_its_own_split_and_says_what_it_passed_over(model, capsys):
+    for split, texts in {"train": TEXTS[:50], "validation": TEXTS[50:60], "test": TEXTS[60:70]}.items():
+        save(f"set/data/{split}-00000-of-00001.parquet", parquet([{"text": text} for text in texts]))
+    save("set/README.md", "# A data set")
+    process("set", "--tokenizer", model)
+    assert (decoded("train"), decoded("val")) == (TEXTS[:50], TEXTS[50:60])
+    assert re.search("held out.*validation-0.*\n.*passed over.*README.md.*test-0", capsys.readouterr().out)
 
 
 def test_the_tokenizer_sample_is_bounded_and_drawn_from_all_files(monkeypatch):
