@@ -3,12 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from os.path import commonprefix
+from pathlib import Path
+from typing import TypeVar
 
+from cli import UserError
 from corpus.records import BadRecord, Context
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
 
+_Item = TypeVar("_Item")
 # How models spell their control tokens. Data that was exported for one of them still holds these.
 _USUAL_MARKERS = [
     r"<(?:\|im_start\||start_of_turn)>(?:system|user|assistant|model)(?:\n|\Z)",  # these name a role
@@ -49,32 +54,55 @@ def without_markers(text: str, counts: Counter[str], at_start: bool = True, at_e
     return text[start:end]
 
 
-@dataclass
 class RoundTrip:
-    """Tells whether a text comes back from its ids.
+    """Notices text that does not come back from a tokenizer.
 
     Trying all would double the work. So each character is tried once, and a hundredth of the texts whole.
     """
 
-    _spelled: set[str] = field(default_factory=set)
-    _allowance: float = 200_000  # characters that may still be tried whole
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._spelled: set[str] = set()
+        self._allowance = 200_000.0  # characters that may still be tried whole
 
-    def keeps(self, tokenizer: Tokenizer, text: str) -> bool:
+    def keep(
+        self, path: Path, items: Iterable[_Item], text_of: Callable[[_Item], str], counts: Counter[str]
+    ) -> Iterator[_Item]:
+        """Those of a file's items whose text comes back. Rare losses are counted, and more are refused."""
+        lost = total = 0
+        for total, item in enumerate(items, 1):
+            if not (loss := self._sampled_loss(text_of(item))):
+                yield item
+                continue
+            counts["dropped: the tokenizer loses some of its text"] += 1
+            lost, example = lost + 1, loss
+            if lost > max(1000, total / 10):  # no need to read on
+                break
+        if lost > max(1, total / 10) or 0 < lost == total:
+            raise UserError(
+                f"{path}: the tokenizer loses text in {lost:,} of {total:,} records: {example}. Leave that "
+                "text out, or use a model or a tokenizer that can spell it, as data_process.py's own does."
+            )
+
+    def _sampled_loss(self, text: str) -> str:
         self._allowance += len(text) / 100
         new = "" if self._spelled.issuperset(text) else "".join(sorted(set(text) - self._spelled))
-        if self._allowance > 0 or (new and not _comes_back(tokenizer, f"a{new}a")):
-            if not _comes_back(tokenizer, text):
+        if self._allowance > 0 or (new and self._loss(f"a{new}a")):
+            if loss := self._loss(text):
                 self._allowance += 100 * len(text)  # so that all are tried where losses are common
-                return False
+                return loss
             self._allowance -= len(text)
         self._spelled.update(new)
-        return True
+        return ""
 
-
-def _comes_back(tokenizer: Tokenizer, text: str) -> bool:
-    """A dummy space, a composed accent, and a space in place of SentencePiece's sign for one are no loss."""
-    both = text, tokenizer.decode(tokenizer.encode(text))
-    return len({unicodedata.normalize("NFC", one).replace("▁", " ").strip() for one in both}) == 1
+    def _loss(self, text: str) -> str:
+        """A dummy space, a composed accent, and a space for SentencePiece's sign of one are no loss."""
+        both = text, self._tokenizer.decode(self._tokenizer.encode(text))
+        text, back = (unicodedata.normalize("NFC", one).replace("▁", " ").strip() for one in both)
+        if text == back:
+            return ""
+        start = max(0, len(commonprefix([text, back])) - 10)
+        return f"{text[start:][:40]!r} comes back as {back[start:][:40]!r}"
 
 
 def clean(messages: list[Message], counts: Counter[str]) -> list[Message]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from cli import UserError
+from corpus.cleaning import RoundTrip
 from corpus.files import find_splits
 from corpus.packing import TOKEN
 from corpus.reader import Reader
@@ -41,7 +42,7 @@ class Examples:
     def __init__(
         self, reader: Reader, tokenizer: Tokenizer, length: int, lengthen: bool, pairs: bool = False
     ) -> None:
-        self.reader = replace(reader, tokenizer=tokenizer)
+        self.reader = replace(reader, round_trip=RoundTrip(tokenizer) if reader.version > 1 else None)
         self.tokenizer = tokenizer
         self.length = length
         self.longest = max(length, _LONGEST_CHOSEN) if lengthen else length  # that `choose_length` may take

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cli import UserError, notice
+from corpus.cleaning import RoundTrip
 from corpus.duplicates import Index, band_keys, content_key
 from corpus.file_formats import pieces
 from corpus.files import progress
@@ -221,7 +222,7 @@ def _write_shards(
     sources: dict[str, Any] = {str(path): dict.fromkeys(_TALLIES, 0) for path in (*files, *val_files)}
     sizes: Counter[int] = Counter()
     reader = Reader(recipe.encoding, recipe.skip_bad_records, recipe.text_field)
-    reader.tokenizer = tokenizer if recipe.tokenizer else None  # one that we train loses nothing
+    reader.round_trip = RoundTrip(tokenizer) if recipe.tokenizer else None  # one that we train loses nothing
     # The tokenizer lets go of the GIL, so with two batches under way it works while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
         batches = _cleaned(files, val_files, recipe, reader, sources)

@@ -1,10 +1,9 @@
 """The one reader behind every script: records with their place, and documents and conversations on top."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from os.path import commonprefix
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -14,7 +13,6 @@ from corpus.cleaning import MARKER, RoundTrip, clean, split_documents, without_m
 from corpus.file_formats import open_text, parse_arrow, parse_json, parse_text, pieces
 from corpus.files import container, refuse_lfs_pointer
 from corpus.records import (
-    ENCODING_REMEDY,
     BadRecord,
     Continuation,
     Fields,
@@ -24,17 +22,16 @@ from corpus.records import (
     fields_of,
     joined,
     unfolded,
+    wrong_encoding,
 )
 from corpus.rows import DATA_VERSION
 from corpus.tables import Header, parse_table, parse_workbook
 from tokenizer.chat_format import Message
-from tokenizer.codec import Tokenizer
 
 __all__ = ["Reader"]
 
 _MAX_DOCUMENT = 1_000_000  # characters; a tokenizer needs some hundred bytes for each
 _MOST_NAMES = 100  # of unused fields or unknown roles that are told apart
-_LOST = "dropped: the tokenizer loses some of its text"
 _Item = TypeVar("_Item")
 
 
@@ -47,9 +44,8 @@ class Reader:
     counts: Counter[str] = field(default_factory=Counter)  # what was skipped, dropped or mended, by reason
     prompt_field: str | None = None
     answer_field: str | None = None
-    tokenizer: Tokenizer | None = None  # if given, text that it loses is dropped or refused: see `spelled`
+    round_trip: RoundTrip | None = None  # drops or refuses text that its tokenizer loses
     version: int = DATA_VERSION
-    _round_trip: RoundTrip = field(default_factory=RoundTrip, init=False)
     # The number of records with each unused field or unknown role.
     _left_out: dict[str, Counter[str]] = field(default_factory=partial(defaultdict, Counter), init=False)
 
@@ -77,7 +73,7 @@ class Reader:
                     yield text if first else Continuation(text)
 
         found = self._read(path, [{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY, read)
-        return self.spelled(path, found, lambda document: document[1])
+        return self._spelled(path, found)
 
     def conversations(self, path: Path) -> Iterator[tuple[Place, list[Message]]]:
         """An answer that is not to be trained on comes as a `Context`, which is a kind of `Message`."""
@@ -90,7 +86,7 @@ class Reader:
                     self.counts["preference pairs, of which only the chosen answer is used"] += 1
                 yield messages
 
-        return self.spelled(path, self._read_chats(path, shapes.CHAT_REMEDY, read), _all_text)
+        return self._spelled(path, self._read_chats(path, shapes.CHAT_REMEDY, read))
 
     def pairs(self, path: Path) -> Iterator[tuple[Place, list[Message], list[Message]]]:
         """The chosen and the rejected conversation. Only their last answers differ, and are trained on."""
@@ -114,30 +110,10 @@ class Reader:
                 yield sides
 
         found = self._read_chats(path, shapes.PAIR_REMEDY, read)
-        return self.spelled(path, ((place, sides[0], sides[1]) for place, sides in found), _all_text)
+        return self._spelled(path, ((place, sides[0], sides[1]) for place, sides in found))
 
-    def spelled(self, path: Path, items: Iterable[_Item], text_of: Callable[[_Item], str]) -> Iterator[_Item]:
-        """A file's items whose text comes back from the tokenizer. Rare losses are counted, more refused."""
-        if not self.tokenizer or self.version == 1:
-            yield from items
-            return
-        lost = total = 0
-        for total, item in enumerate(items, 1):
-            if self._round_trip.keeps(self.tokenizer, text := text_of(item)):
-                yield item
-                continue
-            self.counts[_LOST] += 1
-            lost, example = lost + 1, text
-            if lost > max(1000, total / 10):  # no need to read on
-                break
-        if lost > max(1, total / 10) or 0 < lost == total:
-            back = self.tokenizer.decode(self.tokenizer.encode(example))
-            start = max(0, len(commonprefix([example, back])) - 10)
-            raise UserError(
-                f"{path}: the tokenizer loses text in {lost:,} of {total:,} records: "
-                f"{example[start:][:40]!r} comes back as {back[start:][:40]!r}. Leave that text out, or use "
-                "a model or a tokenizer that can spell it, such as one that data_process.py trains."
-            )
+    def _spelled(self, path: Path, items: Iterator[_Item]) -> Iterator[_Item]:
+        return self.round_trip.keep(path, items, _all_text, self.counts) if self.round_trip else items
 
     def _clean(self, record: Fields, messages: list[Message], counts: Counter[str]) -> list[Message]:
         unknown = {role for role, _ in messages} - {"system", "user", "assistant", "tool"}
@@ -247,7 +223,7 @@ class Reader:
 
 def _damaged(path: Path, error: Exception) -> UserError:
     if isinstance(error, UnicodeError) and container(path) in ("text", "json", "table"):
-        return UserError(f"{path}: cannot be decoded as text. {ENCODING_REMEDY}.")
+        return UserError(f"{path}: {wrong_encoding()}.")
     if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
         unpack = shell_line("zstd", "-d", "--long=31", path)
         return UserError(f"{path}: has too long a zstd window. Unpack it first: {unpack}")
@@ -268,6 +244,8 @@ def _field_name(flag: str | None) -> str | None:
     return flag.strip().lower() if flag else None
 
 
-def _all_text(example: tuple[Any, ...]) -> str:
-    """Of a place and its conversations."""
-    return " ".join(turn.content.strip() for messages in example[1:] for turn in messages)
+def _all_text(item: Any) -> str:
+    """Of a place and its document, or a place and its conversations."""
+    if isinstance(item[1], str):
+        return item[1]
+    return " ".join(turn.content.strip() for messages in item[1:] for turn in messages)

@@ -13,7 +13,6 @@ from tokenizer.chat_format import Message
 
 MAX_RECORD = 16_000_000  # characters
 MAX_NESTING = 100
-ENCODING_REMEDY = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
 
 
 class Place(NamedTuple):
@@ -55,8 +54,13 @@ def undecodable(text: str) -> BadRecord | None:
     try:
         text.encode()
     except UnicodeEncodeError:
-        return BadRecord("cannot be decoded as text", remedy=ENCODING_REMEDY)
+        return wrong_encoding()
     return None
+
+
+def wrong_encoding() -> BadRecord:
+    remedy = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
+    return BadRecord("cannot be decoded as text", remedy=remedy)
 
 
 def fields_of(value: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from test_corpus_reader import documents, lines, pairs, save
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from cli import UserError
+from corpus.cleaning import RoundTrip
 from corpus.finetuning import load_finetuning
 from corpus.reader import Reader
 from tokenizer.codec import load_tokenizer
@@ -91,7 +92,7 @@ def test_a_tokenizer_that_loses_the_text_is_refused():
         load_finetuning([str(path)], tokenizer, 64, 0, "utf-8", False)
     with pytest.raises(UserError, match="loses text"):
         list(
-            Reader(tokenizer=tokenizer).pairs(
+            Reader(round_trip=RoundTrip(tokenizer)).pairs(
                 save("b.json", lines([{"q": "q", "chosen": "a", "rejected": "山"}]))
             )
         )
@@ -110,7 +111,7 @@ def test_a_rare_loss_is_dropped_and_counted_however_late_it_comes():
 
 
 def test_a_loss_that_no_single_character_shows_is_found_by_sampling():
-    reader = Reader(tokenizer=ascii_tokenizer(normalizers.Replace("  ", " ")))
+    reader = Reader(round_trip=RoundTrip(ascii_tokenizer(normalizers.Replace("  ", " "))))
     texts = ["a llama " * 100] * 400 + ["def f():\n    pass\n" * 40] * 400
     with pytest.raises(UserError, match="loses text in [34].. of 800 records"):
         list(reader.documents(save("a.jsonl", lines({"text": text} for text in texts))))
