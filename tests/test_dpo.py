@@ -182,7 +182,7 @@ def test_by_default_it_tunes_the_newest_chat_model_on_the_sample(toy, capsys):
     toy.train("sft", "out/chat", steps=2)
     call("dpo", "--max_steps", 1)
     (run,) = Path("out/dpo").iterdir()
-    assert (run / "final").exists() and series(run, "val_reward_accuracy")
+    assert (run / "final").exists() and series(run, "reward_accuracy")
     call("dpo", "--show", 1)
     assert "trained  'Ice is warm wool." in capsys.readouterr().out
 
@@ -202,7 +202,7 @@ def test_every_common_shape_gives_the_same_rows(toy):
 
 
 def test_each_pair_is_in_one_row_with_its_sides_told_apart_and_its_prompt_on_one_side_of_the_split(toy):
-    pairs = [pair | {"rejected": text} for pair in PAIRS for text in (pair["rejected"], "Never.")]
+    pairs = [pair | {"rejected": text} for pair in PAIRS for text in (pair["rejected"], "Never.", "No.")]
     data, tokenizer, splits = load(toy, pairs, 96), load_tokenizer(toy.base / "final"), []
     for rows in (data.train, *data.validation.values()):
         splits.append([])
