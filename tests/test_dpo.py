@@ -213,7 +213,7 @@ def test_each_pair_is_in_one_row_with_its_sides_told_apart_and_its_prompt_on_one
             texts = [tokenizer.decode(answer.tolist()).strip() for answer in answers]
             splits[-1] += zip(texts[::2], texts[1::2], strict=True)
     assert sorted(splits[0] + splits[1]) == sorted((pair["chosen"], pair["rejected"]) for pair in pairs)
-    assert len(splits[1]) == 4 and len({chosen for chosen, _ in splits[1]}) == 2
+    assert len(splits[1]) == 6 and len({chosen for chosen, _ in splits[1]}) == 2
 
 
 @pytest.mark.parametrize("seed", range(5))
