@@ -11,9 +11,9 @@ from typing import Any
 import chat
 from cli import UserError, launch, notice, printable
 from corpus.files import find_files, progress
-from corpus.pretraining import held_out_tokens, is_data_folder
+from corpus.pretraining import is_data_folder
 from corpus.reader import Reader
-from inference.eval_data import EvalFile, read_file, read_prompts
+from inference.eval_data import EvalFile, read_file, read_prompts, spelled_by
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.markdown import markdown_table
 from inference.opening import open_model
@@ -74,9 +74,8 @@ def main(settings: Settings) -> None:
         return _show([file for file in files if file.kind == "choice"], settings.show)
     prompts = read_prompts(_reader(settings), Path(settings.prompts)) if settings.prompts else []
     folders = {name: find_model(name) for name in _names(settings.model or find_model(None).parent)}
-    for tokenizer in map(load_tokenizer, folders.values()):  # refused before any model is scored
-        for path in filter(is_data_folder, paths.values()):
-            held_out_tokens(path, tokenizer)
+    for tokenizer in map(load_tokenizer, folders.values()):  # so that all are scored on the same records
+        files = [spelled_by(tokenizer, file) for file in files]
 
     columns: dict[str, _Column] = {}
     for name, folder in folders.items():
@@ -91,11 +90,11 @@ def main(settings: Settings) -> None:
         for source, named in sources.items():
             groups = _by_kind([scores[path.resolve()] for path in named])
             column["sources"] += [{"source": source, **figures(group)} for group in groups]
-        if (raw := not tokenizer.can_chat) and prompts:
+        if prompts and not tokenizer.can_chat:
             notice(f"{name} is only pretrained, so it continues each prompt as text.")
         for turns in prompts:
             asked = {"prompt": turns[-1].content, "messages": [turn._asdict() for turn in turns]}
-            column["answers"].append(asked | {"answer": _answer(model, tokenizer, turns, raw)})
+            column["answers"].append(asked | {"answer": _answer(model, tokenizer, turns)})
         del model  # before the next one is loaded
     print(_json(columns) if settings.json else _tables(columns))
 
@@ -130,11 +129,11 @@ def _show(files: list[EvalFile], count: int) -> None:
             print(printable("\n".join(lines)))
 
 
-def _answer(model: Llama, tokenizer: Tokenizer, turns: list[Message], raw: bool) -> str:
+def _answer(model: Llama, tokenizer: Tokenizer, turns: list[Message]) -> str:
     """What `chat.py --seed 0` answers."""
     usual = chat.Settings()
     generator = Generator(model, tokenizer.vocab_size, Sampling(usual.temperature, usual.top_k), seed=0)
-    if raw:
+    if not tokenizer.can_chat:
         text = "\n".join(turn.content for turn in turns)
         return "".join(continuation(generator, tokenizer, text, usual.max_new_tokens))
     try:

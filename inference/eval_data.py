@@ -1,22 +1,24 @@
 """What eval.py reads: whether a file holds text, chats, pairs or questions, and the file of --prompts."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from copy import deepcopy
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow
-
 from cli import UserError, notice
 from corpus import record_shapes as shapes
+from corpus.cleaning import RoundTrip
+from corpus.file_formats import open_text
 from corpus.files import container, find_files
-from corpus.pretraining import is_data_folder
+from corpus.pretraining import held_out_tokens, is_data_folder
 from corpus.reader import Reader
-from corpus.records import BadRecord, Fields, UnknownShape, wrong_encoding
+from corpus.records import BadRecord, Fields, UnknownShape, undecodable
 from inference.questions import LAYOUT, holds_questions, read_questions
 from tokenizer.chat_format import Message
+from tokenizer.codec import Tokenizer
 
 _PROMPT_FIELDS = ["prompt", "question", "query", "instruction", "input", "text", "问题"]
 # Text that opens with a JSON object, or has a line that ends in an answer's letter.
@@ -44,6 +46,23 @@ def read_file(reader: Reader, path: Path) -> EvalFile:
     if not records:
         raise UserError(f"{path}: holds nothing to score. Leave it out of --data.")
     return EvalFile(path, kind, records)
+
+
+def spelled_by(tokenizer: Tokenizer, file: EvalFile) -> EvalFile:
+    """Without the few records that the tokenizer loses text of. A file with more of them is refused."""
+
+    def text_of(record: Any) -> str:
+        if file.kind == "choice":
+            return " ".join([record.prompt, *record.choices])
+        return record if file.kind == "text" else " ".join(turn.content for side in record for turn in side)
+
+    if file.kind == "held_out":
+        held_out_tokens(file.path, tokenizer)  # which refuses another tokenizer's folder
+    counts: Counter[str] = Counter()
+    records = list(RoundTrip(tokenizer).keep(file.path, file.records, text_of, counts))
+    for reason, count in counts.items():
+        notice(f"{file.path}: {reason}: {count:,}")
+    return file._replace(records=records)
 
 
 def _kind(reader: Reader, path: Path) -> str:
@@ -78,10 +97,13 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     headers = [{name}] if name else [{field} for field in _PROMPT_FIELDS] + shapes.CHAT_HEADERS
     prompts = []
     for path in find_files([source]):
-        if container(path) == "text":
-            prompts += [[Message("user", line.strip())] for line in _lines(path, reader.encoding)]
+        records = list(reader.records(path, headers, remedy="Name its field with --prompt_field"))
+        if container(path) == "text":  # known to be sound by now, but its records are not whole lines
+            with path.open("rb", buffering=0) as file:
+                lines = filterfalse(undecodable, open_text(path, file, reader.encoding))
+                prompts += [[Message("user", line.strip())] for line in lines]
             continue
-        for place, fields in reader.records(path, headers, remedy="Name its field with --prompt_field"):
+        for place, fields in records:
             try:
                 prompts.append(_prompt(fields, name))
             except BadRecord as error:
@@ -90,14 +112,6 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     if not prompts:
         raise UserError(f"{source}: holds no prompt. Write one on each line.")
     return prompts
-
-
-def _lines(path: Path, encoding: str) -> list[str]:
-    try:
-        with pyarrow.input_stream(str(path)) as stream:  # which unpacks .gz and .zst
-            return re.split("[\r\n]", stream.read().decode(encoding).lstrip("\ufeff"))
-    except (UnicodeError, LookupError):
-        raise UserError(f"{path}: {wrong_encoding()}.") from None
 
 
 def _prompt(fields: dict[str, Any], name: str | None) -> list[Message]:

@@ -14,6 +14,7 @@ import torch
 from chat_models import random_model, save_random_model
 from markdown_it import MarkdownIt
 from scripts import call
+from test_corpus_cleaning import ascii_tokenizer
 from test_tokenizer import corpus, make_tokenizer, smollm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -225,6 +226,31 @@ def test_held_out_bytes_are_the_texts_own_across_windows_and_dummy_spaces(capsys
     call("data_process", "train.jsonl", "--val_data", "val.jsonl", "--tokenizer", "model", "--out_dir", "own")
     [result] = evaluate(capsys, "own")
     assert result["tokens"] > 2 * 128 and result["bytes"] == len("".join(texts).encode())
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda text: {"text": text},
+        lambda text: {"prompt": text, "answer": "There."},
+        lambda text: {"prompt": "Where?", "chosen": "There.", "rejected": text},
+        lambda text: {"question": "Where?", "A": "There.", "B": text, "answer": "A"},
+    ],
+    ids=["text", "chat", "pair", "choice"],
+)
+def test_text_that_a_tokenizer_loses_is_refused_or_if_rare_left_out_for_every_model(record, capsys):
+    save_random_model()
+    tokenizer = ascii_tokenizer()
+    save_model(Path("lossy"), random_model(tokenizer.vocab_size), tokenizer)
+    write_lines("lost.jsonl", [record("在山上 hill")] * 3)
+    with pytest.raises(SystemExit, match="lost.jsonl: the tokenizer loses text in 3 of 3"):
+        call("eval", "--model", "model", "lossy", "--data", "lost.jsonl")
+    write_lines("rare.jsonl", [record("在山上 hill"), *[record("a hill")] * 10])
+    write_lines("clean.jsonl", [record("a hill")] * 10)
+    call("eval", "--model", "model", "lossy", "--data", "rare.jsonl", "clean.jsonl", "--json")
+    output, notices = capsys.readouterr()
+    rows = [row | {"source": ""} for row in json.loads(output)["sources"]]
+    assert rows[0] == rows[1] != rows[2] == rows[3] and "loses some of its text: 1" in notices
 
 
 def test_a_file_name_cannot_steer_the_terminal(capsys):
