@@ -54,7 +54,10 @@ class Examples:
         """Each example's conversations, whole, as a cache stores their tokens."""
         for place, *conversations in (self.reader.pairs if self.pairs else self.reader.conversations)(path):
             sides = []
-            for ids, trained in (encode_marked(self.tokenizer, messages) for messages in conversations):
+            for messages in conversations:
+                if self.reader.version > 1:
+                    self.tokenizer.check_template(messages, place)
+                ids, trained = encode_marked(self.tokenizer, messages)
                 sides.append(
                     _up_to_last_target(np.array(ids, TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8))
                 )

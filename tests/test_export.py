@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from chat_models import export, random_model, save_random_model
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from scripts import ROOT
-from test_tokenizer import byte_level_tokenizer, make_tokenizer
+from scripts import ROOT, call
+from test_tokenizer import THINKS, byte_level_tokenizer, make_tokenizer
 from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
@@ -74,6 +74,15 @@ def test_an_adapter_beside_the_weights_is_refused_and_the_advice_works():
     ids = torch.randint(1000, (1, 32))
     theirs = AutoModelForCausalLM.from_pretrained("model")(ids).logits
     torch.testing.assert_close(open_model("merged", "cpu")[0](ids), theirs, atol=1e-4, rtol=0)
+
+
+def test_tuning_refuses_answers_that_the_template_writes_otherwise():
+    save_random_model()
+    Path("model/chat_template.jinja").write_text(THINKS)
+    answers = ["Two.", "<think>Count on.</think>Two."]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"prompt": "1+1", "answer": a}) for a in answers))
+    with pytest.raises(SystemExit, match="chats.jsonl, line 2: the model's chat template"):
+        call("sft", "--init_from", "model", "--data", "chats.jsonl", "--show", 2)
 
 
 def test_an_export_of_a_pretrained_model_still_cannot_chat(toy):
