@@ -14,7 +14,7 @@ from training.model_config import foreign_parts
 def make_stock(model: Llama, drop: Sequence[str]) -> None:
     """Remove the weights and config fields that `drop` names. Refuses a model that is then not stock."""
     foreign = foreign_parts(model)
-    dropped = {part for name in drop for part in _parts_named(name, model, foreign)}
+    dropped = {part for name in drop for part in _parts_named(name, foreign)}
     if left := [part for part in foreign if part not in dropped]:
         named = ", ".join(left[:3])
         if len(left) > 3:
@@ -40,19 +40,12 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     model.config = stock_config(**{name: values[name] for name, _, _ in kept})
 
 
-def _parts_named(name: str, model: Llama, foreign: list[str]) -> list[str]:
+def _parts_named(name: str, foreign: list[str]) -> list[str]:
     """`name` is a config field, a weight, or whole words of weights' names: "q_norm" is every layer's."""
-    every = [*asdict(model.config), *dict(model.named_parameters()), "lm_head.weight", *foreign]
-    parts = [part for part in every if f".{name}." in f".{part}."]
-    if stock := [part for part in parts if part not in foreign]:
-        raise UserError(
-            f"--drop {name}: {stock[0]} is part of a stock LLaMA, or is switched off already, so it stays. "
-            "Name only what the fork adds."
-        )
-    if not parts:
-        added = ", ".join(foreign[:10]) or "nothing"
-        raise UserError(f"--drop {name} matches no weight or config field. This model adds {added} to LLaMA.")
-    return parts
+    if parts := [part for part in foreign if f".{name}." in f".{part}."]:
+        return parts
+    added = ", ".join(foreign[:10]) or "nothing"
+    raise UserError(f"--drop {name} matches no weight or config field that a fork added. This adds {added}.")
 
 
 @torch.no_grad()

@@ -370,3 +370,13 @@ def test_a_template_is_given_what_transformers_gives_it():
     template = "{% if tools is not none %}Tools{% endif %}{{ pad_token }}" + TEMPLATES["zephyr"]
     folder, reference = publish(template)
     assert encode_chat(load_tokenizer(folder), TURNS)[0] == template_ids(reference, TURNS)
+
+
+@pytest.mark.parametrize("template", ["", TEMPLATES["zephyr"], TEMPLATES["headers"]])
+def test_any_default_system_prompt_is_read_back_as_it_was_trained(template):
+    folder, _ = publish(template, keep="tokenizer.model")
+    tokenizer = load_tokenizer(folder)
+    for text in filter(str.strip, random_texts(12)):
+        tokenizer.with_system(text).save(Path("voiced"))
+        expected = encode_chat(tokenizer, [Message("system", text), *TURNS[1:]])
+        assert encode_chat(load_tokenizer(Path("voiced")), TURNS[1:]) == expected

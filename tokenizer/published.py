@@ -19,10 +19,9 @@ class PublishedTokenizer(Tokenizer):
         self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
         # The template is saved beside it; auto_map names code, which we do not copy.
         self.config = {key: config[key] for key in config if key not in ("chat_template", "auto_map")}
+        import_extra("tokenizers", "hub")
         try:
             self._open()
-        except UserError:
-            raise
         except Exception as error:  # the package raises the base class
             raise UserError(f"{path}: not a tokenizer ({error}). Copy or download it again.") from error
         self.fingerprint = hashlib.sha256(self.files[path.name]).hexdigest()
