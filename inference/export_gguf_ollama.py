@@ -96,17 +96,17 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer) -> None:
     if splitting not in _SPLITTINGS:
         raise _split_differently(", ".join(splitting))
     model, spaced = described["model"], _adds_space(tokenizer)
-    tokens = {index: token for token, index in model["vocab"].items()}
-    tokens |= {token["id"]: token["content"] for token in described["added_tokens"]}
+    tokens = {index: text for text, index in model["vocab"].items()} | tokenizer.controls | tokenizer.symbols
+    symbols = list(tokenizer.symbols.values())
     texts = [tokens[index] for index in range(tokenizer.vocab_size)]
     kind = import_extra("gguf", "gguf").TokenType
-    kinds = dict.fromkeys(tokenizer.symbols, kind.USER_DEFINED)
+    kinds = dict.fromkeys(symbols, kind.USER_DEFINED)
     kinds |= dict.fromkeys(tokenizer.controls.values(), kind.CONTROL)
     merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in model["merges"]]
     if model.get("byte_fallback"):  # SentencePiece's way, where a piece's score says when it is merged
         kinds |= {f"<0x{byte:02X}>": kind.BYTE for byte in range(256)}
-        if spaced and tokenizer.symbols or any("▁" in symbol for symbol in tokenizer.symbols):
-            raise _split_differently(f"spaces beside added tokens such as {tokenizer.symbols[0]!r}")
+        if (spaced and symbols) or "▁" in "".join(symbols):
+            raise _split_differently(f"spaces beside added tokens such as {symbols[0]!r}")
         if not set(merges).issuperset(all_merges([text for text in texts if text not in kinds])):
             raise _split_differently("byte_fallback, with fewer merges than SentencePiece makes")
         scores = {"".join(pair): -rank for rank, pair in enumerate(merges)}
@@ -143,7 +143,7 @@ def _splitting(described: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, ..
         return [" ".join(words)]
 
     model = described["model"]
-    found = steps(described["normalizer"]) + steps(described["pre_tokenizer"])
+    found = steps(described.get("normalizer")) + steps(described.get("pre_tokenizer"))
     options = ["byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"]
     if (
         tokenizer.vocabulary_file == "tokenizer.model"

@@ -233,3 +233,12 @@ def test_imports_point_one_way_and_never_to_torch():
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
     code = "import sys, tokenizer.codec, training.locate; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
+def test_an_added_token_has_the_id_that_transformers_gives_it_whatever_the_file_says():
+    make_tokenizer("ours").save(Path())
+    described = json.loads(Path("tokenizer.json").read_bytes())
+    described["added_tokens"].append(described["added_tokens"][0] | {"id": 1500, "content": "<new>"})
+    Path("tokenizer.json").write_text(json.dumps(described))
+    index = AutoTokenizer.from_pretrained(".").convert_tokens_to_ids("<new>")
+    assert load_tokenizer(Path()).controls[index] == "<new>"

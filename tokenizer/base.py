@@ -23,7 +23,7 @@ class Tokenizer(ABC):
     bos_id: int | None
     add_bos: bool  # whether the model expects BOS before a text; those trained here do not
     controls: dict[int, str]  # how each control id is spelled
-    symbols: list[str]  # other tokens that are cut out of a text before the rest is merged
+    symbols: dict[int, str]  # other tokens that are cut out of a text before the rest is merged
     fingerprint: str
     chat: ChatFormat
     can_chat = True  # False for a model that is only pretrained, which continues a text

@@ -68,7 +68,7 @@ def _open_vocabulary(files: list[Path], config: dict[str, Any]) -> Tokenizer:
     listed = _read(path.with_name(_JSON)).get("added_tokens", [])
     listed += config.get("added_tokens_decoder", {}).values()
     added = {token["content"] for token in listed} | _read(path.with_name("added_tokens.json")).keys()
-    if added <= {*tokenizer.controls.values(), *tokenizer.symbols}:
+    if added <= {*tokenizer.controls.values(), *tokenizer.symbols.values()}:
         return tokenizer
     if files[1:]:
         return PublishedTokenizer(files[1], config)

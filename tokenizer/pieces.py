@@ -35,8 +35,9 @@ class PieceTokenizer(Tokenizer):
         self.model_bytes = model_bytes
         self.fingerprint = hashlib.sha256(model_bytes).hexdigest()
         self.vocab_size = len(model.pieces)
-        self.controls = {i: p.piece for i, p in enumerate(model.pieces) if p.type in (p.CONTROL, p.UNKNOWN)}
-        self.symbols = [p.piece for p in model.pieces if p.type == p.USER_DEFINED and len(p.piece) > 1]
+        pieces = list(enumerate(model.pieces))
+        self.controls = {i: p.piece for i, p in pieces if p.type in (p.CONTROL, p.UNKNOWN)}
+        self.symbols = {i: p.piece for i, p in pieces if p.type == p.USER_DEFINED and len(p.piece) > 1}
         ids = {piece: index for index, piece in self.controls.items()}
         self.eos_id = ids.get(config.get("eos_token", ""), processor.eos_id())
         self.bos_id = processor.bos_id() if processor.bos_id() >= 0 else None
@@ -102,7 +103,8 @@ class PieceTokenizer(Tokenizer):
             else:
                 splitters.append(_FIRST_SPACE)
         if self.symbols:  # SentencePiece cuts them out before it merges, the longest first
-            pattern = {"Regex": "|".join(map(re.escape, sorted(self.symbols, key=len, reverse=True)))}
+            symbols = sorted(self.symbols.values(), key=len, reverse=True)
+            pattern = {"Regex": "|".join(map(re.escape, symbols))}
             splitters.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
         flags = {"special": True, "single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
         pieces = ModelProto.FromString(self.model_bytes).pieces

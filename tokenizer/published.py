@@ -25,11 +25,11 @@ class PublishedTokenizer(Tokenizer):
         except Exception as error:  # the package raises the base class
             raise UserError(f"{path}: not a tokenizer ({error}). Copy or download it again.") from error
         self.fingerprint = hashlib.sha256(self.files[path.name]).hexdigest()
-        described = json.loads(self.files[path.name])
-        added = described["added_tokens"]
-        self.vocab_size = max([len(described["model"]["vocab"]), *(token["id"] + 1 for token in added)])
-        self.controls = {token["id"]: token["content"] for token in added if token["special"]}
-        self.symbols = [token["content"] for token in added if not token["special"]]
+        added = self._backend.added_tokens if self._compiled else self._backend.get_added_tokens_decoder()
+        vocab = json.loads(self.files[path.name])["model"]["vocab"]
+        self.vocab_size = max([len(vocab), *(index + 1 for index in added)])
+        self.controls = {index: token.content for index, token in added.items() if token.special}
+        self.symbols = {index: token.content for index, token in added.items() if not token.special}
         ids = {piece: index for index, piece in self.controls.items()}
         if config.get("eos_token") not in ids:
             raise UserError(f"{path.parent}: tokenizer_config.json names no special eos_token. Add it.")
@@ -47,7 +47,8 @@ class PublishedTokenizer(Tokenizer):
         backend = import_extra("tokenizers", "hub").Tokenizer.from_str(source)
         self._options = {"add_special_tokens": False}
         # To encode a special token is to treat it as the text that it is.
-        if hasattr(backend, "compile"):  # tokenizers 1; transformers still needs the version before
+        self._compiled = hasattr(backend, "compile")  # tokenizers 1; transformers needs the version before
+        if self._compiled:
             self._options["encode_special_tokens"] = True
             return backend.compile()
         backend.encode_special_tokens = True
