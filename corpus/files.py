@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import product
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +24,9 @@ _CONTAINERS = {
 }
 _BINARY = ("parquet", "arrow", "xlsx")  # these compress themselves
 _COMPRESSED = (".gz", ".zst")
-_SPLIT = (
-    re.compile(  # the words that Hugging Face's `datasets` knows, as in wiki.test.txt and dev-00000.parquet
-        r"(?i)(?<![^-._\d])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
-        r"|(?P<test>test(?:ing)?|eval(?:uation)?))(?![^-._\d])"
-    )
-)
+# The words that Hugging Face's `datasets` knows, as in wiki.test.txt and dev-00000.parquet.
+_WORDS = "(?P<train>train(ing)?)|(?P<validation>val(id|idation)?|dev)|(?P<test>test(ing)?|eval(uation)?)"
+_SPLIT = re.compile(rf"(?i)(?<![^-._\d])(?:{_WORDS})(?![^-._\d])")
 _CARD = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)[-._]")
 
 
@@ -103,18 +100,18 @@ class Splits(NamedTuple):
 
 def tell_splits(name: str, files: list[Path]) -> Splits:
     """Beside a training split, a data set's other splits and its card are not to be trained on."""
-    named = {path: list(_split_names(path)) for path in files}
-    trains = {
-        (folder, prefix) for names in named.values() for folder, prefix, kind in names if kind == "train"
-    }
+    trains: dict[Path, set[str]] = {}  # by folder: how the names of its training splits start
+    for folder, start, kind in chain.from_iterable(map(_split_names, files)):
+        if kind == "train":
+            trains.setdefault(folder, set()).add(start)
     found: dict[str, list[Path]] = {"train": [], "validation": [], "test": []}
-    for path, names in named.items():
+    for path in files:
         kinds = [
             kind
-            for (folder, prefix, kind), (their_folder, theirs) in product(names, trains)
-            if kind != "train" and folder == their_folder and (prefix == theirs or not (prefix and theirs))
+            for folder, start, kind in _split_names(path)
+            if kind != "train" and folder in trains and (not start or {start, ""} & trains[folder])
         ]
-        is_card = _CARD.match(path.name) and any(folder.is_relative_to(path.parent) for folder, _ in trains)
+        is_card = _CARD.match(path.name) and any(folder.is_relative_to(path.parent) for folder in trains)
         found["test" if is_card else next(iter(kinds), "train")].append(path)
     return Splits(name, *found.values())
 
@@ -148,15 +145,13 @@ def find_splits(
         found[number] = Splits(name, train, [], validation + unread)
     if not any(splits.train for splits in found):
         raise UserError("--val_data names every file, so none is left to train on. Hold out other files.")
-    return [*found, Splits("held out", [], val_files)]
+    return [*found, Splits(" ".join(map(str, val_sources)), [], val_files)]
 
 
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(40).startswith(b"version https://git-lfs"):
-            raise UserError(
-                f"{path}: is a Git LFS pointer, and not the data. In its clone, run: git lfs pull"
-            )
+            raise UserError(f"{path}: is only a Git LFS pointer. To fetch the data, run: git lfs pull")
 
 
 def _listed(paths: Sequence[Path]) -> str:

@@ -12,10 +12,16 @@ from corpus.records import Place
 from corpus.rows import IGNORE, Row
 from corpus.shards import read_array
 
-# tokens.bin holds the conversations end to end: id * 2, plus 1 where the token is trained on.
+# A cache's tokens.bin holds the conversations end to end: id * 2, plus 1 where the token is trained on.
 TOKEN = np.dtype("<u4")
-# conversations.bin has an entry for each, in packed order.
-ENTRY = np.dtype([(name, "<i8") for name in ("start", "size", "file", "line", "record")])
+# Of a conversation: its tokens in that file, its place in the user's files, and two hashes of its example.
+# `key` is that of the tokens. `group` decides what is held out, and for a pair is that of the prompt.
+_FIELDS = ("start", "size", "targets", "file", "line", "record")
+ENTRY = np.dtype([*((name, "<i8") for name in _FIELDS), ("key", "<u8"), ("group", "<u8")])
+
+
+def read_tokens(path: Path, entries: np.ndarray) -> list[np.ndarray]:
+    return [read_array(path, TOKEN, start, start + size) for start, size, *_ in entries.tolist()]
 
 
 def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
@@ -42,46 +48,39 @@ def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
 
 @dataclass
 class PackedRows:
-    """Some sequences of one split in a cache's folder."""
-
-    folder: Path
+    tokens: Path
     files: Sequence[Path]
     length: int
-    offsets: np.ndarray  # the first entry of each sequence in the split, and the end of the last
-    rows: range
+    entries: np.ndarray  # (examples, conversations in each), in packed order
+    offsets: np.ndarray  # the first example of each sequence, and the end of the last
     shuffle_key: str
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.offsets) - 1
 
     def __getitem__(self, index: int) -> Row:
-        return self.join(self.entries(index))
+        return self.join(self.entries[self.span(index), 0])
 
-    def span(self, index: int) -> tuple[int, int]:
-        """Where the entries of a sample index start and stop."""
-        row = self.rows[shuffled(index, len(self), self.shuffle_key)]
-        return int(self.offsets[row]), int(self.offsets[row + 1])
-
-    def entries(self, index: int) -> np.ndarray:
-        return read_array(self.folder / "conversations.bin", ENTRY, *self.span(index))
+    def span(self, index: int) -> np.ndarray:
+        """The numbers of the examples at a sample index."""
+        row = shuffled(index, len(self), self.shuffle_key)
+        return np.arange(self.offsets[row], self.offsets[row + 1])
 
     def join(self, entries: np.ndarray) -> Row:
         """Those conversations as one sequence."""
         inputs, positions = np.zeros((2, self.length), np.int64)
         targets = np.full(self.length, IGNORE, np.int64)
         used = 0
-        for start, size, *_ in entries.tolist():
-            tokens = read_array(self.folder / "tokens.bin", TOKEN, start, start + size).astype(np.int64)
-            ids, trained = np.divmod(tokens, 2)
-            part = slice(used, used + size - 1)
+        for tokens in read_tokens(self.tokens, entries):
+            ids, trained = np.divmod(tokens.astype(np.int64), 2)
+            part = slice(used, used + len(ids) - 1)
             inputs[part] = ids[:-1]
             targets[part] = np.where(trained, ids, IGNORE)[1:]
-            positions[part] = np.arange(size - 1)
+            positions[part] = np.arange(len(ids) - 1)
             used = part.stop
         positions[used:] = np.arange(self.length - used)  # the unused tail is a conversation of its own
         return Row(inputs, targets, positions)
 
     def locate(self, index: int) -> str:
-        entries = self.entries(index).tolist()
-        places = (Place(self.files[file], line, record) for _, _, file, line, record in entries)
-        return "; ".join(map(str, dict.fromkeys(places)))
+        entries = self.entries[self.span(index), 0][["file", "line", "record"]].tolist()
+        return "; ".join(dict.fromkeys(str(Place(self.files[file], *where)) for file, *where in entries))

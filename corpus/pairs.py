@@ -30,16 +30,15 @@ class PairRow(NamedTuple):
 
 @dataclass
 class Pairs(PackedRows):
-    """In the cache, each chosen side is followed by its rejected one."""
-
-    reference: Any = None  # (pairs in the split, 2), which a run fills in. Parts of a split share it
+    first: int = 0  # the number in its split of the first pair here
+    reference: Any = None  # (pairs in the split, 2), which a run fills in
 
     def __post_init__(self) -> None:
         if self.reference is None:
-            self.reference = np.zeros(((self.offsets[-1] - self.offsets[0]) // 2, 2))
+            self.reference = np.zeros(self.entries.shape)
 
     def __getitem__(self, index: int) -> Any:
-        entries = self.entries(index)
+        entries = self.entries[self.span(index)].ravel()  # each chosen side, and then its rejected one
         sizes = entries["size"] - 1
         used = [0, 0]  # in each of the two sequences
         contents: list[list[int]] = [[], []]
@@ -54,20 +53,26 @@ class Pairs(PackedRows):
                 used[sequence] += sizes[side]
         rows: list[Any] = [self.join(entries[sides]) for sides in contents]
         inputs, targets, positions = np.stack(rows, 1)
-        numbers = (np.arange(*self.span(index), 2) - self.offsets[0]) // 2
+        numbers = self.first + self.span(index)
         return PairRow(inputs, targets, positions, answers, numbers, self.reference[numbers])
 
 
 class PairMix(Mix):
-    @property
-    def unmixed(self) -> Pairs:
-        """Every training pair once, whatever the weights: the rows that `reference` is filled from."""
-        source = next(iter(self.sources.values()))
-        return replace(source, rows=range(len(source.offsets) - 1))
+    """`reference` is filled from `unmixed`, which has every training pair once, whatever the weights."""
 
-    @property
-    def reference(self) -> np.ndarray:
-        return self.unmixed.reference
+    def __init__(
+        self, sources: dict[str, Pairs], weights: Sequence[float], fingerprints: Sequence[str]
+    ) -> None:
+        parts = list(sources.values())
+        entries = np.concatenate([part.entries for part in parts])
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]))
+        self.unmixed = replace(parts[0], entries=entries, offsets=offsets, reference=None)
+        self.reference = self.unmixed.reference
+        first = 0
+        for part in parts:
+            part.first, part.reference = first, self.reference
+            first += len(part.entries)
+        super().__init__(sources, weights, fingerprints)
 
 
 def pack_pairs(sizes: np.ndarray, length: int) -> list[list[int]]:

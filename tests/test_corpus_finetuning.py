@@ -169,7 +169,8 @@ def test_the_cache_is_built_once_and_rebuilt_on_any_change(tokenizer, monkeypatc
         load([chat("a", "b")], tokenizer, length=32),
         load([chat("a", "b")], train_tokenizer(["b a ba ab"], 280)),
     ]
-    assert len(builds) == len({first, *(data.fingerprint for data in changed)}) == 4
+    assert len({first, *(data.fingerprint for data in changed)}) == 4
+    assert len(builds) == 3  # another length needs no new tokens
 
 
 def test_several_ranks_share_one_build(tokenizer):
