@@ -1,12 +1,15 @@
 """What makes text fit to train on: no markers at its edges, none lost by the tokenizer, turns in order."""
 
 import re
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from os.path import commonprefix
 from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from cli import UserError
 from corpus.records import BadRecord, Context
@@ -62,7 +65,7 @@ class RoundTrip:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._spelled: set[str] = set()
+        self._untried = np.ones(sys.maxunicode + 1, bool)  # by code point
         self._allowance = 200_000.0  # characters that may still be tried whole
 
     def keep(
@@ -86,13 +89,14 @@ class RoundTrip:
 
     def _sampled_loss(self, text: str) -> str:
         self._allowance += len(text) / 100
-        new = "" if self._spelled.issuperset(text) else "".join(sorted(set(text) - self._spelled))
-        if self._allowance > 0 or (new and self._loss(f"a{new}a")):
+        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        new = codes[self._untried.take(codes)]
+        if self._allowance > 0 or (len(new) and self._loss(f"a{''.join(map(chr, np.unique(new)))}a")):
             if loss := self._loss(text):
                 self._allowance += 100 * len(text)  # so that all are tried where losses are common
                 return loss
             self._allowance -= len(text)
-        self._spelled.update(new)
+        self._untried[new] = False
         return ""
 
     def _loss(self, text: str) -> str:

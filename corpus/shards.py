@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +43,7 @@ class ShardWriter:
         self._before = [tokenizer.start_id] if tokenizer.add_bos else []
         self._end = tokenizer.eos_id
         self._document: object = None  # the one that is open
-        self._waiting: list[int] = []
+        self._waiting = array("I")
         self._sizes: Counter[str] = Counter()
 
     def add(self, document: object, ids: list[int]) -> int:
@@ -51,21 +52,22 @@ class ShardWriter:
             self._write()
         added = len(ids)
         if document != self._document:
-            self._waiting += self._before if self._document is None else [self._end, *self._before]
+            self._waiting.fromlist(self._before if self._document is None else [self._end, *self._before])
             self._document = document
             added += len(self._before) + 1
-        self._waiting += ids
+        self._waiting.fromlist(ids)
         return added
 
     def finish(self) -> dict[str, int]:
         """Returns the number of tokens in each file."""
-        self._waiting += [] if self._document is None else [self._end]
+        if self._document is not None:
+            self._waiting.append(self._end)
         self._write()
         return dict(self._sizes)
 
     def _write(self) -> None:
-        ids = np.fromiter(self._waiting, self._dtype, len(self._waiting))
-        self._waiting = []
+        ids = np.array(self._waiting, self._dtype)
+        self._waiting = array("I")
         while len(ids):
             number, used = divmod(self._sizes.total(), _SHARD_TOKENS)
             part, ids = ids[: _SHARD_TOKENS - used], ids[_SHARD_TOKENS - used :]
