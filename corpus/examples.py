@@ -17,7 +17,7 @@ from corpus.duplicates import content_key
 from corpus.files import container, find_splits, progress
 from corpus.packing import ENTRY, TOKEN, read_tokens
 from corpus.reader import Reader
-from corpus.records import Context, Place
+from corpus.records import Context, Location
 from corpus.shards import build_once
 from storage import read_json
 from tokenizer.chat_format import Message, encode_chat
@@ -129,7 +129,7 @@ class Examples:
                     start += sum(map(len, sides))
         return {"summary": self.reader.summary(), "sizes": {path.name: path.stat().st_size for path in files}}
 
-    def encode(self, path: Path) -> Iterator[tuple[Place, list[np.ndarray]]]:
+    def encode(self, path: Path) -> Iterator[tuple[Location, list[np.ndarray]]]:
         """Each example's conversations, whole, as a cache stores their tokens."""
         for place, *conversations in (self.reader.pairs if self.pairs else self.reader.conversations)(path):
             sides = []

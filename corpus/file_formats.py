@@ -21,8 +21,8 @@ from corpus.records import (
     MAX_RECORD,
     BadRecord,
     Continuation,
+    Location,
     Parsed,
-    Place,
     too_deep,
     too_large,
     undecodable,
@@ -83,9 +83,9 @@ def parse_text(path: Path, file: IO[str]) -> Parsed:
             piece = piece.rstrip() if last else text[:end]
             if fault := undecodable(piece):
                 bad = next(at for at, part in enumerate(piece.split("\n"), line) if undecodable(part))
-                yield Place(path, bad), fault
+                yield Location(path, bad), fault
             elif piece.strip():
-                yield Place(path, line), {"text": piece, "first": first, "last": last}
+                yield Location(path, line), {"text": piece, "first": first, "last": last}
             first = last
         line += text.count("\n", 0, end)
         text = text[end:]
@@ -111,7 +111,7 @@ def parse_json(path: Path, open_text: Callable[[], IO[str]]) -> Parsed:
 def _parse_json_lines(path: Path, file: IO[str]) -> Parsed:
     decoder = json.JSONDecoder(parse_float=Decimal, strict=False)  # 1.50 keeps its zero
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-        place = Place(path, number)
+        place = Location(path, number)
         if len(line) > MAX_RECORD and line[-1] != "\n":
             yield place, too_large()
             while line and line[-1] != "\n":
@@ -168,7 +168,7 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
                     first_line = line
                 builder.event(event, value)
                 if depth == level:
-                    yield Place(path, first_line, record), builder.value
+                    yield Location(path, first_line, record), builder.value
                     record += 1
                     size = 0
             if size > MAX_RECORD + _CHUNK:
@@ -177,11 +177,11 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
             line += chunk.count("\n")
         parser.close()
     except BadRecord as error:
-        raise UserError(f"{Place(path, line, record)}: {error}.") from None
+        raise UserError(f"{Location(path, line, record)}: {error}.") from None
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         detail = str(error).partition("\n")[0].rstrip(".")
         raise UserError(
-            f"{Place(path, line)}: not valid JSON ({detail}). Fix the file: only JSON Lines can be read "
+            f"{Location(path, line)}: not valid JSON ({detail}). Fix the file: only JSON Lines can be read "
             "on past a syntax error."
         ) from None
 
@@ -196,7 +196,7 @@ def parse_arrow(path: Path, file: IO[bytes]) -> Parsed:
             for part in [some] if some.nbytes <= MAX_RECORD else [some.slice(i, 1) for i in range(len(some))]:
                 for value in part.to_pylist() if part.nbytes <= MAX_RECORD else [too_large()]:
                     number += 1
-                    yield Place(path, record=number), value
+                    yield Location(path, record=number), value
 
 
 def _arrow_batches(path: Path, file: IO[bytes]) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from corpus.mixing import shuffled
-from corpus.records import Place
+from corpus.records import Location
 from corpus.rows import IGNORE, Row
 from corpus.shards import read_array
 
@@ -83,4 +83,4 @@ class PackedRows:
 
     def locate(self, index: int) -> str:
         entries = self.entries[self.span(index), 0][["file", "line", "record"]].tolist()
-        return "; ".join(dict.fromkeys(str(Place(self.files[file], *where)) for file, *where in entries))
+        return "; ".join(dict.fromkeys(str(Location(self.files[file], *where)) for file, *where in entries))

@@ -16,8 +16,8 @@ from corpus.records import (
     BadRecord,
     Continuation,
     Fields,
+    Location,
     Parsed,
-    Place,
     UnknownShape,
     fields_of,
     joined,
@@ -49,7 +49,7 @@ class Reader:
     # The number of records with each unused field or unknown role.
     _left_out: dict[str, Counter[str]] = field(default_factory=partial(defaultdict, Counter), init=False)
 
-    def documents(self, path: Path) -> Iterator[tuple[Place, str]]:
+    def documents(self, path: Path) -> Iterator[tuple[Location, str]]:
         """A long text comes in pieces. Each after the first is a `Continuation`, which is a kind of `str`."""
         kind = container(path)
         name = None if kind == "text" else _field_name(self.text_field)
@@ -75,7 +75,7 @@ class Reader:
         found = self._read(path, [{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY, read)
         return self._spelled(path, found)
 
-    def conversations(self, path: Path) -> Iterator[tuple[Place, list[Message]]]:
+    def conversations(self, path: Path) -> Iterator[tuple[Location, list[Message]]]:
         """An answer that is not to be trained on comes as a `Context`, which is a kind of `Message`."""
 
         def read(record: Fields) -> Iterator[list[Message]]:
@@ -88,7 +88,7 @@ class Reader:
 
         return self._spelled(path, self._read_chats(path, shapes.CHAT_REMEDY, read))
 
-    def pairs(self, path: Path) -> Iterator[tuple[Place, list[Message], list[Message]]]:
+    def pairs(self, path: Path) -> Iterator[tuple[Location, list[Message], list[Message]]]:
         """The chosen and the rejected conversation. Only their last answers differ, and are trained on."""
 
         def read(record: Fields) -> Iterator[list[list[Message]]]:
@@ -127,7 +127,7 @@ class Reader:
 
     def _read_chats(
         self, path: Path, remedy: str, read: Callable[[Fields], Iterator[_Item]]
-    ) -> Iterator[tuple[Place, _Item]]:
+    ) -> Iterator[tuple[Location, _Item]]:
         if container(path) == "text":
             raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
         headers = shapes.CHAT_HEADERS
@@ -138,7 +138,7 @@ class Reader:
 
     def _read(
         self, path: Path, headers: Sequence[set[str]], remedy: str, read: Callable[[Fields], Iterator[_Item]]
-    ) -> Iterator[tuple[Place, _Item]]:
+    ) -> Iterator[tuple[Location, _Item]]:
         """What `read` makes of each record. `remedy` tells the user how to name fields that are not found."""
         named = self.text_field or self.prompt_field
         for place, fields in self.records(path, headers, remedy=remedy):
@@ -175,7 +175,7 @@ class Reader:
         headers: Sequence[set[str]] = shapes.TEXT_HEADERS,
         columns: Sequence[str] = (),
         remedy: str = shapes.TEXT_REMEDY,
-    ) -> Iterator[tuple[Place, dict[str, Any]]]:
+    ) -> Iterator[tuple[Location, dict[str, Any]]]:
         """Each record's fields under lower-case names. Running text comes in pieces, each under "text".
 
         The other arguments concern tables: see `Header`.
@@ -195,7 +195,7 @@ class Reader:
                 yield place, record
         self.on_progress(max(0, path.stat().st_size - done))
 
-    def reject(self, place: Place, error: BadRecord) -> None:
+    def reject(self, place: Location, error: BadRecord) -> None:
         """Stop at a bad record, or count it if the user asked to go on."""
         if not self.skip_bad_records:
             raise UserError(f"{place}: {error}, or pass --skip_bad_records.") from None

@@ -93,10 +93,9 @@ def to_texts(record: Fields, text_field: str | None) -> list[str]:
 
 
 def to_messages(
-    record: dict[str, Any], *, prompt_field: str | None = None, answer_field: str | None = None
+    record: Fields, *, prompt_field: str | None = None, answer_field: str | None = None
 ) -> list[Message]:
     """A record's turns as they stand, with any role. `corpus.cleaning` makes them fit to train on."""
-    record = record if isinstance(record, Fields) else Fields(record)
     for name in (prompt_field, answer_field):
         if name and name not in record:
             raise UnknownShape(f"no field {name!r}", record.found())

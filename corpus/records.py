@@ -15,7 +15,7 @@ MAX_RECORD = 16_000_000  # characters
 MAX_NESTING = 100
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     path: Path
     line: int = 0  # 0 where the container has no lines
     record: int = 0  # 0 where the line says enough
@@ -25,7 +25,7 @@ class Place(NamedTuple):
         return f"{self.path}{line}" + (f", record {self.record}" if self.record else "")
 
 
-Parsed = Iterator[tuple[Place, Any]]  # what a parser yields. A value may be a BadRecord
+Parsed = Iterator[tuple[Location, Any]]  # what a parser yields. A value may be a BadRecord
 
 
 class BadRecord(Exception):

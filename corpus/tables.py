@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from cli import UserError, import_extra
 from corpus.record_shapes import LIST_COLUMNS
-from corpus.records import MAX_RECORD, BadRecord, Parsed, Place, too_large, undecodable
+from corpus.records import MAX_RECORD, BadRecord, Location, Parsed, too_large, undecodable
 
 _SEPARATORS = ",;\t"
 _BLANK = _SEPARATORS + '" \n'
@@ -69,7 +69,7 @@ def _csv_rows(path: Path, file: IO[str], skip: int, **dialect: Any) -> Parsed:
         for text in islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), skip, None):
             size += len(text)
             if size > MAX_RECORD:
-                raise UserError(f"{Place(path, line + 1)}: {too_large()}, or close its quote.")
+                raise UserError(f"{Location(path, line + 1)}: {too_large()}, or close its quote.")
             yield text
 
     rows = csv.reader(lines(), strict=True, **dialect)
@@ -77,13 +77,13 @@ def _csv_rows(path: Path, file: IO[str], skip: int, **dialect: Any) -> Parsed:
         line, size = skip + rows.line_num, 0
         try:
             cells = next(rows)
-            yield Place(path, line + 1), undecodable("".join(cells)) or cells
+            yield Location(path, line + 1), undecodable("".join(cells)) or cells
         except StopIteration:
             return
         except csv.Error:
             fault = BadRecord("a quote is misplaced", remedy='Quote the cell and double each " in it')
             for lost in range(line, skip + rows.line_num):  # an open quote swallows the lines after it
-                yield Place(path, lost + 1), fault
+                yield Location(path, lost + 1), fault
 
 
 def parse_workbook(path: Path, file: IO[bytes], header: Header, pass_over: Callable[[str], None]) -> Parsed:
@@ -98,7 +98,7 @@ def parse_workbook(path: Path, file: IO[bytes], header: Header, pass_over: Calla
         visible = sheet.sheet_state == "visible"
         if visible and (found := _find_header(name, head, {",": width}, header)):
             skip, _, names = found
-            rows = ((Place(name, line), cells) for line, cells in _sheet_rows(sheet, width) if line > skip)
+            rows = ((Location(name, line), cells) for line, cells in _sheet_rows(sheet, width) if line > skip)
             yield from _records(rows, names, "Remove the others")
         elif head:
             hidden = UserError(f"{name}: is hidden. Unhide the sheet that holds the data.")
@@ -163,7 +163,7 @@ def _find_header(
             names = _names(cells)
             found = [name for known in possible if known <= set(names) for name in known]
             if twice := [name for name in found if names.count(name) > 1]:
-                raise UserError(f"{Place(path, number)}: two columns are named {twice[0]!r}. Rename one.")
+                raise UserError(f"{Location(path, number)}: two columns are named {twice[0]!r}. Rename one.")
             if found and not (wider_follows and len(set(names) - {""}) == 1):
                 # A single column has no separator, so its commas need no quotes.
                 return number, separator if len(names) > 1 else "\x1f", names
