@@ -9,17 +9,19 @@ import shlex
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field, fields
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TextIO, TypeVar
+from typing import Any, NoReturn, TextIO, TypeVar
 
+import psutil
 import tyro
 
-__all__ = ["UserError", "launch"]
-
 _Settings = TypeVar("_Settings")
+_as_program = ContextVar("as_program", default=False)  # and not called from other Python code
 STOP_SIGNALS = "SIGTERM", "SIGHUP", "SIGBREAK"  # the last is Ctrl-Break, on Windows
 
 
@@ -27,27 +29,30 @@ class UserError(Exception):
     """A fault the user can mend. The message gives the place, the cause and the way out."""
 
 
-@dataclass(frozen=True)
+class Stopped(SystemExit):
+    """A signal has asked the program to end, and it has put its work in order."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
+@dataclass(frozen=True, kw_only=True)
 class Flags:
     """Settings that know which of them were given: a flag typed at its default value is not one left out."""
 
-    _typed: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), repr=False, compare=False, kw_only=True)
+    typed: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), repr=False, compare=False)
 
     def __new__(cls, *positional: Any, **named: Any) -> Any:
         flags = super().__new__(cls)
-        if "_typed" not in named:  # not a copy made by `replace`. From Python, an argument is a flag typed.
-            by_position = [flag.name for flag in fields(cls) if not flag.kw_only][: len(positional)]
-            flags.__dict__["_arguments"] = (*by_position, *named)
+        flags.__dict__["_arguments"] = named.get("typed", tuple(named))  # from Python, an argument is typed
         return flags
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_typed", self.__dict__.pop("_arguments", self._typed))
+        object.__setattr__(self, "typed", self.__dict__.pop("_arguments"))
 
     def was_typed(self, name: str) -> bool:
-        return name in self._typed or not self.is_default(name)
-
-    def is_default(self, name: str) -> bool:
-        return getattr(self, name) == getattr(type(self), name, None)
+        return name in self.typed or getattr(self, name) != getattr(type(self), name, None)
 
 
 def printable(text: str) -> str:
@@ -120,25 +125,40 @@ class _Outliving:
         return len(text)
 
 
+def launch_time() -> float:
+    """The time.monotonic() from which a job counts: now or, for a script, when Python started."""
+    age = time.time() - psutil.Process().create_time() if _as_program.get() else 0.0
+    return time.monotonic() - max(0.0, age)
+
+
+def _raise_stopped(number: int, _: object) -> NoReturn:
+    raise Stopped(number)  # an exception, so that scratch files are cleared on the way out
+
+
 def launch(main: Callable[[_Settings], object], settings: type[_Settings]) -> None:
     """Call `main` with the command line parsed into `settings`."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Chinese must get through under any locale
             stream.reconfigure(encoding="utf-8", errors="replace")
     output: Any = _Outliving(sys.stdout), _Outliving(sys.stderr)
-    # As an exception, so that scratch files are cleared on the way out.
-    unwind = on_signals(lambda number, _: sys.exit(128 + number), *STOP_SIGNALS)
+    _as_program.set(main.__module__ == "__main__")
+    unwind = on_signals(_raise_stopped, *STOP_SIGNALS)
     try:
         with unwind, redirect_stdout(output[0]), redirect_stderr(output[1]):
             parsed = tyro.cli(settings, use_underscores=True, config=(tyro.conf.FlagCreatePairsOff,))
             if isinstance(parsed, Flags):
                 flags = (word[2:].partition("=")[0] for word in sys.argv[1:] if word.startswith("--"))
-                object.__setattr__(parsed, "_typed", tuple(flag.replace("-", "_") for flag in flags))
+                object.__setattr__(parsed, "typed", tuple(flag.replace("-", "_") for flag in flags))
             main(parsed)
     except UserError as error:
         sys.exit(printable(f"error: {error}"))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(printable(f"error: {place}{error.strerror or error}"))
-    except KeyboardInterrupt:
-        sys.exit(130)
+    except (KeyboardInterrupt, Stopped) as stop:
+        number = getattr(stop, "number", signal.SIGINT)
+        # A shell goes on to its next command unless this one has died of the signal itself.
+        if _as_program.get() and os.name == "posix":
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        sys.exit(128 + number)

@@ -14,16 +14,13 @@ from matplotlib.ticker import EngFormatter
 
 from cli import UserError, launch, notice, printable
 from runtime.checkpoints import read_progress
-from runtime.continuing import parents_history
-from runtime.curves import whole_history
-from runtime.saved_run import SavedRun, read_saved_run
+from runtime.curves import parents_history, whole_history
+from runtime.settings_file import Record, read_record
 from training.locate import list_checkpoints, run_folder_of
 
-__all__ = ["Settings", "main"]
-
-# These say how a run was launched or read its files, or they follow from other settings.
+# These say how a run was launched or read its files.
 _HIDDEN = ["out_dir", "resume", "dry_run", "report_to", "log_interval", "eval_interval", "save_interval"]
-_HIDDEN += ["encoding", "skip_bad_records", "adamw_factor", "adamw_beta1", "embedding_factor"]
+_HIDDEN += ["encoding", "skip_bad_records", "most_steps"]
 _RESULTS = {"final_val_loss": "{:.4f}", "best_val_loss": "{:.4f}", "tokens": "{:,.0f}", "seconds": "{:,.0f}"}
 
 
@@ -46,7 +43,7 @@ def main(settings: Settings) -> pd.DataFrame:
     if not (runs := {name: _read(Path(name).expanduser()) for name in names}):
         raise UserError("name one or more run folders, such as: out/pretrain/*")
     flags = pd.DataFrame({name: _flags(record) for name, (record, _) in runs.items()}).T.fillna("")
-    results = pd.DataFrame({name: _results(*run) for name, run in runs.items()}).T
+    results = pd.DataFrame({name: _results(Path(name).expanduser(), *run) for name, run in runs.items()}).T
     table = results.join(flags.loc[:, flags.nunique() > 1]).rename_axis("run")
     shown = table.assign(**{name: table[name].map(form.format, "ignore") for name, form in _RESULTS.items()})
     print(printable(shown.astype(object).fillna("-").to_string(index_names=False)))
@@ -54,8 +51,8 @@ def main(settings: Settings) -> pd.DataFrame:
     _print_groups(table)
 
     scored_on: dict[str, list[Any]] = {
-        "data, or tokenizers": [record.identity.get("data") for record, _ in runs.values()],
-        "sequence lengths": [record.recipe.max_seq_len for record, _ in runs.values()],
+        "data, or tokenizers": [record["identity"]["data"] for record, _ in runs.values()],
+        "sequence lengths": [record["settings"]["max_seq_len"] for record, _ in runs.values()],
     }
     if differing := [name for name, values in scored_on.items() if len(set(values)) > 1]:
         notice(
@@ -101,24 +98,27 @@ def _matches(name: str) -> list[str]:
     return [name] if os.path.exists(path) else sorted(glob.glob(path)) or [name]
 
 
-def _read(folder: Path) -> tuple[SavedRun, pd.DataFrame]:
+def _read(folder: Path) -> tuple[Record, pd.DataFrame]:
     """A run's record, and by step the figures that led to its present weights."""
-    record = read_saved_run(folder)
+    record = read_record(folder)
     if record is None:
         raise UserError(f"{folder} is not a run's folder: it has no settings.json.")
-    lines = parents_history(record) + whole_history(folder)
+    lines = parents_history(folder, record) + whole_history(folder)
     curves = pd.DataFrame(lines, columns=["step", "loss", "val_loss", "tokens", "seconds"]).astype(float)
     curves = curves.groupby("step").last()
     # Counted back from the last line that has them, as validations and older runs log no tokens.
-    steady = curves.index.to_series() * record.recipe.total_batch_size * record.recipe.max_seq_len
+    steady = (
+        curves.index.to_series() * record["settings"]["total_batch_size"] * record["settings"]["max_seq_len"]
+    )
     curves = curves.assign(tokens=steady + (curves.tokens - steady).ffill().bfill().fillna(0))
     return record, curves
 
 
-def _flags(record: SavedRun) -> dict[str, str]:
+def _flags(record: Record) -> dict[str, str]:
     # A release recorded only the commit.
-    versions = [launch.get("code") or str(launch.get("git_commit"))[:8] for launch in record.launches]
-    flags = {"kind": record.kind, "code": "+".join(dict.fromkeys(versions))} | record.settings
+    versions = [launch.get("code") or str(launch.get("git_commit"))[:8] for launch in record["launches"]]
+    flags = {"kind": record["kind"], "code": "+".join(dict.fromkeys(versions))} | record["settings"]
+    flags |= record["identity"]["model"]  # as decided, such as whether the embeddings are tied
     if checkpoint := flags.get("continue_from"):
         flags |= {"continue_from": run_folder_of(Path(checkpoint)), "init_from": None}
     words = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
@@ -129,22 +129,22 @@ def _flags(record: SavedRun) -> dict[str, str]:
     }
 
 
-def _state(record: SavedRun) -> str:
-    state = "diverged" if record.diverged else "unfinished"
-    if (record.folder / "final").exists():
-        state = "finished"
+def _state(folder: Path, record: Record) -> str:
+    state = (
+        "finished" if (folder / "final").exists() else "diverged" if record.get("diverged") else "unfinished"
+    )
     with suppress(UserError, OSError, ValueError):  # it may have no checkpoint, or a damaged one
-        checkpoints = list_checkpoints(record.folder)
-        if (factor := read_progress(checkpoints[max(checkpoints)]).rate_factor) != 1:
-            state += f", rate cut to {record.recipe.learning_rate * factor:.2g}"
+        checkpoints = list_checkpoints(folder)
+        if (cut := read_progress(checkpoints[max(checkpoints)]).lr_cut) != 1:
+            state += f", learning rate cut to {record['settings']['learning_rate'] * cut:.2g}"
     return state
 
 
-def _results(record: SavedRun, curves: pd.DataFrame) -> dict[str, Any]:
+def _results(folder: Path, record: Record, curves: pd.DataFrame) -> dict[str, Any]:
     losses = curves.val_loss.dropna()
     return {
-        "state": _state(record),
-        "final_val_loss": losses.iloc[-1] if len(losses) else None,
+        "state": _state(folder, record),
+        "final_val_loss": losses.get(record.get("final_step", -1), losses.iloc[-1]) if len(losses) else None,
         "best_val_loss": losses.min(),
         "tokens": curves.tokens.max(),
         "seconds": curves.seconds.max(),

@@ -3,8 +3,7 @@
 Shapes: P pairs in a micro-batch, whose two columns are the chosen answer and the rejected one.
 """
 
-import time
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,41 +18,38 @@ from corpus.reader import Reader
 from corpus.rows import assumed_data
 from corpus.sample import SAMPLE_PAIRS
 from model import Llama
-from runtime.dry_run import print_plan
-from runtime.micro_batch import choose_micro_batch
-from runtime.reference import find_reference, give_reference
-from runtime.resume import already_finished, find_saved_run, merge_settings
-from runtime.run import Run
-from runtime.run_config import run_config
-from runtime.source import find_source
-from runtime.start import training_run
+from runtime.plan import choose_plan, print_plan
+from runtime.resume import load_config
+from runtime.run import Run, start_run
+from runtime.run_config import decide
+from training.build import build_model
+from training.config import Objective
 from training.distributed import process_group
-from training.lora import choose_lora
-from training.objective import Objective
-from training.pairs import PairBatch, answer_log_probs, made_up_pair, with_pair_batches
-from training.recipe import preference_rate, row_length, warmup_stable_decay
+from training.optimizer import build_optimizers
+from training.pairs import PairBatch, answer_log_probs, made_up_pair
+from training.recipe import dpo_learning_rate, row_length, tuning_recipe, warmup_stable_decay
+from training.reference import give_reference, store_reference
+from training.settings import flag
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
-__all__ = ["Settings", "main"]
-
-_EPOCHS = 1
-_SAMPLE_EPOCHS = 5
 _TIE = 1e-4  # a smaller margin is rounding, as before the first update
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(sft.Settings):
     """Tune a chat model on preference pairs (DPO). Without --init_from, the newest finished SFT run."""
 
-    data: tuple[str, ...] = ()
+    EPOCHS = MOST_EPOCHS = 1
+    SAMPLE_EPOCHS = 5
+
+    data: tuple[str, ...] = flag("path", ())
     """Files, folders or globs of prompts with a chosen and a rejected answer. The sample's if left out."""
-    _: KW_ONLY
-    val_data: tuple[str, ...] = ()
+    val_data: tuple[str, ...] = flag("path", ())
     """Your own held-out files. 5% of the prompts in --data if left out."""
     answer_field: Suppress[str | None] = None
     int8: bool = False
     """Refused here; for pretrain.py and sft.py."""
-    beta: float = 0.1
+    beta: float = flag(default=0.1, most=10**6)
     """The higher, the closer the model stays to the reference, which is the model that it starts from."""
 
 
@@ -105,56 +101,55 @@ def train(run: Run, beta: float, nat: float) -> None:
             )
 
 
-def main(settings: Settings) -> Path | None:
+def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
-    if settings.int8:
+    if flags.int8:
         raise UserError("--int8 does not work with DPO, whose reference is scored without it. Leave it out.")
-    flags = settings  # as typed, for the record
-    started = time.monotonic()  # --hours counts from here
     with process_group(flags.device):
-        saved = find_saved_run(flags, "dpo")  # a SavedRun to resume, a Parent to continue, or None
-        settings = merge_settings(flags, saved)  # the flags, filled in from that run; refuses what differs
-        lora = choose_lora(settings.lora_rank, settings.quantize, settings.fsdp)
-        source = find_source(settings, saved, after="sft")
-        shape, tokenizer = sft.base_model(settings, source)
+        config = load_config(flags, "dpo", after="sft")  # new, resumed or continued: only this call knows
+        settings, (shape, tokenizer) = config.settings, sft.base_model(config)
         files, length = settings.data or (str(SAMPLE_PAIRS),), row_length(settings, shape)
         reader = Reader(settings.encoding, settings.skip_bad_records, prompt_field=settings.prompt_field)
+        lengthen = settings.max_seq_len is None
         if tokenizer and settings.show:
-            print(printable(show_pairs(files, tokenizer, length, settings.show, reader)))
+            print(printable(show_pairs(files, tokenizer, length, settings.show, reader, lengthen=lengthen)))
             return None
+        data, answer_tokens = assumed_data(made_up_pair(length), sft.ASSUMED_ROWS), 1.0  # for a dry run
         if tokenizer:
+            options = {
+                "weights": settings.data_weights,
+                "lengthen": lengthen,
+                "version": config.record["revision"],
+            }
             data, answer_tokens = load_pairs(
-                files, settings.val_data, tokenizer, length, settings.seed, reader
+                files, settings.val_data, tokenizer, length, settings.seed, reader, **options
             )
-        else:
-            data, answer_tokens = assumed_data(made_up_pair(length), sft.ASSUMED_ROWS), 1.0
-        data = with_pair_batches(data)
-        on_sample = not (settings.data or data.is_assumed)
-        if on_sample:
+        if tokenizer and not settings.data:
+            data = replace(data, is_sample=True)
             data.summary.append("no --data was given, so this trains on the sample's pairs")
 
+        settings = replace(settings, max_seq_len=data.length or length)
+        recipe = config.recipe or tuning_recipe(
+            settings, shape, data, dpo_learning_rate(shape, bool(settings.lora_rank))
+        )
+        config = decide(config, data, settings=settings, shape=shape, recipe=recipe, tokenizer=tokenizer)
+        if config.finished:
+            return settings.out_dir
+        plan = choose_plan(config, data)  # device, precision, micro-batch
+        if settings.dry_run:
+            print_plan(config, plan, data, scoring_passes=1)
+            return settings.out_dir
+        model = build_model(config, plan)
+        optimizers = build_optimizers(model, config.recipe)
+        reference = give_reference(config, plan, model, data, log_probs)
         nat = settings.beta * answer_tokens
         objective = Objective(
-            "dpo",
             partial(forward_backward, beta=settings.beta),
             evaluate=partial(dpo_loss, beta=settings.beta),
-            epochs=_SAMPLE_EPOCHS if on_sample else _EPOCHS,
-            scoring_passes=1,  # for the reference
-            learning_rate=preference_rate(shape, lora is not None),
             loss_unit=max(3.0, nat / 4),  # a pair's loss swings more, the longer its answers are
         )
-        config = run_config(settings, saved, source, shape, data, objective, started, lora)  # adds the recipe
-        if already_finished(settings):
-            return settings.out_dir
-        plan = choose_micro_batch(settings, config, objective, data.train)
-        if settings.dry_run:
-            print_plan(settings, config, plan, objective, data)
-            return settings.out_dir
-        reference = find_reference(settings.out_dir, config, data)  # None at the first launch
-        # Builds the model and its optimizers, and afterwards writes final/.
-        with training_run(flags, settings, config, plan, objective, data, tokenizer) as run:
-            give_reference(run, reference, log_probs)
-            run.begin()  # loads the newest checkpoint, or else the starting weights
+        with start_run(config, plan, model, optimizers, data, objective) as run:
+            store_reference(run.folder, reference)
             train(run, settings.beta, nat)
     return run.folder
 

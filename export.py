@@ -22,10 +22,11 @@ from inference.model_card import write_model_card
 from inference.opening import open_folder
 from inference.rounding import round_weight
 from model import Llama
+from runtime.resume import finished_model
 from storage import rename_with_retries
 from tokenizer.codec import Tokenizer, load_tokenizer
 from tokenizer.pieces import bos_format
-from training.locate import find_model, find_tokenizer
+from training.locate import find_tokenizer
 from training.model_config import check_vocabulary
 from training.weights import save_model
 
@@ -129,7 +130,7 @@ def _source(settings: Settings) -> Path:
         return path
     if (settings.tokenizer, settings.n_heads, settings.max_seq_len) != (None, None, None):
         raise UserError("--tokenizer, --n_heads and --max_seq_len are only for a .pth. Leave them out.")
-    return find_model(settings.model)
+    return finished_model(settings.model)
 
 
 def _open(path: Path, settings: Settings, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-__all__ = ["PRESETS", "KVCache", "Llama", "ModelConfig"]
+if HAS_VARLEN := torch.__version__ >= "2.10":
+    from torch.nn.attention.varlen import varlen_attn
+_CAUSAL: dict[str, Any] = {"window_size": (-1, 0)} if torch.__version__ >= "2.11" else {"is_causal": True}
 
 
 @dataclass(frozen=True)
@@ -40,26 +42,28 @@ class ModelConfig:
         return self.hidden_size // self.num_attention_heads
 
 
-_COLUMNS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "max_position_embeddings",
-    "tie_word_embeddings",
-)
+def _preset(dim: int, hidden_dim: int, layers: int, heads: int, context: int, kv_heads: int = 0) -> dict:
+    return {
+        "hidden_size": dim,
+        "intermediate_size": hidden_dim,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads or heads,
+        "max_position_embeddings": context,
+    }
+
+
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": dict(zip(_COLUMNS, (128, 352, 4, 4, 4, 256, True), strict=True)),
-    "mini": dict(zip(_COLUMNS, (256, 704, 4, 4, 4, 512, False), strict=True)),
-    "compact": dict(zip(_COLUMNS, (384, 1024, 6, 6, 6, 512, False), strict=True)),
-    "small": dict(zip(_COLUMNS, (512, 1376, 8, 8, 8, 512, True), strict=True)),
-    "medium": dict(zip(_COLUMNS, (768, 2048, 10, 12, 12, 512, False), strict=True)),
-    "base": dict(zip(_COLUMNS, (1024, 2752, 12, 8, 8, 512, True), strict=True)),
-    "big": dict(zip(_COLUMNS, (1280, 3584, 14, 10, 10, 1024, False), strict=True)),
-    "large": dict(zip(_COLUMNS, (1536, 4096, 16, 12, 12, 2048, False), strict=True)),
-    "1b": dict(zip(_COLUMNS, (2048, 5632, 22, 32, 4, 2048, False), strict=True)),
-    "7b": dict(zip(_COLUMNS, (4096, 11008, 32, 32, 32, 4096, False), strict=True)),
+    "tiny": _preset(dim=128, hidden_dim=352, layers=4, heads=4, context=256),
+    "mini": _preset(dim=256, hidden_dim=704, layers=4, heads=4, context=512),
+    "compact": _preset(dim=384, hidden_dim=1024, layers=6, heads=6, context=512),
+    "small": _preset(dim=512, hidden_dim=1376, layers=8, heads=8, context=512),
+    "medium": _preset(dim=768, hidden_dim=2048, layers=10, heads=12, context=512),
+    "base": _preset(dim=1024, hidden_dim=2752, layers=12, heads=8, context=512),
+    "big": _preset(dim=1280, hidden_dim=3584, layers=14, heads=10, context=1024),
+    "large": _preset(dim=1536, hidden_dim=4096, layers=16, heads=12, context=2048),
+    "1b": _preset(dim=2048, hidden_dim=5632, layers=22, heads=32, context=2048, kv_heads=4),
+    "7b": _preset(dim=4096, hidden_dim=11008, layers=32, heads=32, context=4096),
 }
 _INITIAL_STD = 0.02
 
@@ -105,6 +109,37 @@ def _flash_takes_groups(q: Tensor, mask: Tensor | None) -> bool:
     if mask is not None or not q.is_cuda:
         return mask is None
     return _HAS_FLASH and q.dtype != torch.float32 and torch.cuda.get_device_properties(q.device).major >= 8
+
+
+def _packing_mask(positions: Tensor) -> Tensor:
+    """(B, 1, T, T): a token at position p sees itself and the p tokens before it."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
+    return (distance >= 0) & (distance <= positions[:, None, :, None])
+
+
+def _conversation_bounds(positions: Tensor, device: torch.device) -> Tensor:
+    """In the mask's place. They are found on the CPU, so that nothing waits for the GPU."""
+    starts = F.pad(positions[:, 1:] == 0, (1, 0), value=True).flatten().nonzero()[:, 0]
+    bounds = F.pad(starts, (0, 1), value=positions.numel()).int().to(device, non_blocking=True)
+    torch._dynamo.mark_dynamic(bounds, 0)  # one compilation serves any number of conversations
+    return bounds
+
+
+def _within_conversations(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
+    """Causal attention that computes no score between conversations, whose `bounds` count over the batch."""
+    batch, heads, length, _ = q.shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1).to(v.dtype) for x in (q, k, v))  # (B * T, H, D)
+    out: Any = varlen_attn(q, k, v, bounds, bounds, length, length, **_CAUSAL)
+    return out.view(batch, length, heads, -1).transpose(1, 2)
+
+
+def make_logits(products: Tensor) -> Tensor:
+    """From the output layer's products, on every path: training, validation, scoring and generation.
+
+    A soft-cap or a scale goes here. Training calls this a few rows at a time, and never calls `lm_head`.
+    """
+    return products
 
 
 class KVCache:
@@ -161,9 +196,11 @@ class Attention(nn.Module):
             k, v = cache.extend(self.layer, k, v)
         elif self.group > 1 and not _flash_takes_groups(q, mask):
             k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
-        # Without a mask SDPA can choose flash attention. A single new token sees all that is cached.
-        causal, grouped = mask is None and length > 1, k.shape[1] < q.shape[1]
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        if mask is not None and mask.ndim == 1:
+            out = _within_conversations(q, k, v, mask)
+        else:  # without a mask SDPA can choose flash attention. A single new token sees all that is cached.
+            causal, grouped = mask is None and length > 1, k.shape[1] < q.shape[1]
+            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
         return self.o_proj(out.transpose(1, 2).reshape(batch, length, width))
 
 
@@ -198,6 +235,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.recompute = False  # gradient checkpointing: keep each layer's input alone, and run it again
+        self.varlen = False  # packed sequences go through varlen_attn, which needs a GPU and 16 bits
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -213,11 +251,10 @@ class Decoder(nn.Module):
                 mask = torch.ones(length, end, dtype=torch.bool, device=tokens.device).tril(start)
         elif positions is None:
             cos, sin = _rotary_angles(self.config, torch.arange(length, device=tokens.device))
-        else:  # packed sequences: a token at position p sees itself and the p tokens before it
-            cos, sin = _rotary_angles(self.config, positions[:, None])  # (B, 1, T, D)
-            index = torch.arange(length, device=tokens.device)
-            distance = index[:, None] - index
-            mask = (distance >= 0) & (distance <= positions[:, None, :, None])  # (B, 1, T, T)
+        else:  # packed sequences, whose positions come on the CPU
+            own = positions.to(tokens.device, non_blocking=tokens.is_cuda)
+            cos, sin = _rotary_angles(self.config, own[:, None])  # (B, 1, T, D)
+            mask = _conversation_bounds(positions, tokens.device) if self.varlen else _packing_mask(own)
 
         # The residual stream stays in the norms' precision, also over embeddings frozen in 16 bits.
         x = self.embed_tokens(tokens).to(self.norm.weight.dtype)  # (B, T, C)
@@ -237,7 +274,7 @@ class Llama(nn.Module):
         self.config = config
         self.autocast_dtype = torch.float32  # the run's mixed precision, which `autocast(model)` applies
         self.step = 0  # the run's, for an objective or a layer that changes over time
-        self.rehearsal = True  # True in passes that make no update, such as those that measure memory
+        self.rehearsal = False  # True in passes that make no update, such as the NaN guard's
         self.model = Decoder(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.tie_weights()
@@ -261,4 +298,4 @@ class Llama(nn.Module):
         hidden = self.model(tokens, positions, cache)
         if loss is not None:
             return loss(hidden, self.lm_head.weight)
-        return self.lm_head(hidden if cache is None else hidden[:, -1:])
+        return make_logits(self.lm_head(hidden if cache is None else hidden[:, -1:]))

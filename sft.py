@@ -1,64 +1,63 @@
 """Teach a pretrained model to chat: the loss is on the assistant's tokens, in packed sequences."""
 
-import time
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
+import pretrain
 from cli import launch, printable
 from corpus.finetuning import load_finetuning, show_conversations
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_CHATS, prepare_sample
-from model import PRESETS, Llama, ModelConfig
-from runtime.dry_run import print_plan
-from runtime.micro_batch import choose_micro_batch
-from runtime.resume import already_finished, find_saved_run, merge_settings
-from runtime.run import Run
-from runtime.run_config import run_config
-from runtime.source import Source, find_source
-from runtime.start import training_run
+from model import Llama, ModelConfig
+from runtime.plan import choose_plan, print_plan
+from runtime.resume import load_config
+from runtime.run import Run, start_run
+from runtime.run_config import decide
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.batches import MicroBatch
+from training.build import build_model
+from training.config import Objective, RunConfig
 from training.distributed import process_group
-from training.lora import choose_lora
 from training.loss import cross_entropy_sum
-from training.model_config import check_vocabulary, read_config
-from training.objective import Objective
-from training.recipe import row_length, warmup_stable_decay
-from training.settings import TrainSettings
+from training.optimizer import build_optimizers
+from training.recipe import row_length, tuning_recipe, warmup_stable_decay
+from training.settings import TrainSettings, flag
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
-__all__ = ["Settings", "base_model", "main"]
-
 ASSUMED_ROWS = 10**5  # by a dry run that has no data
-_EPOCHS = 2
-_SAMPLE_EPOCHS = 25  # the sample is there to be learnt by heart
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(TrainSettings):
     """Teach a pretrained model to chat. Without --init_from, the newest finished pretraining run."""
 
-    data: tuple[str, ...] = ()
+    EPOCHS = MOST_EPOCHS = 2
+    SAMPLE_EPOCHS = 25
+
+    data: tuple[str, ...] = flag("path", ())
     """Files, folders or globs of instructions or chats. The sample's chats if left out."""
+    data_weights: tuple[float, ...] = ()
+    """Each entry's share of the sequences. In proportion to their sizes if left out."""
+    system: str | None = flag("fixed")
+    """The system prompt of every conversation that has none. It becomes the model's default."""
     encoding: str = "utf-8"
     """Of the text files, such as gb18030."""
     skip_bad_records: bool = False
     """Count a record that cannot be read, and go on."""
-    show: int | None = None
+    show: int | None = flag("launch", most=10**9)
     """Print what is trained on and what is masked in this many conversations, and exit."""
-    lora_rank: int | None = None
+    lora_rank: int | None = flag("fixed", most=4096)
     """Train LoRA adapters of this rank, over frozen weights."""
-    _: KW_ONLY
-    val_data: tuple[str, ...] = ()
+    val_data: tuple[str, ...] = flag("path", ())
     """Your own held-out files. 2% of --data if left out."""
     prompt_field: str | None = None
     """The field or column that holds the prompt, where it is not recognised."""
     answer_field: str | None = None
     """The field or column that holds the answer."""
-    quantize: Literal["nf4"] | None = None
+    quantize: Literal["nf4"] | None = flag("fixed")
     """With --lora_rank: hold the frozen matrices in 4 bits (QLoRA). Needs the nf4 extra."""
 
 
@@ -87,45 +86,46 @@ def train(run: Run) -> None:
             run.save_if_due()
 
 
-def main(settings: Settings) -> Path | None:
+def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
-    flags = settings  # as typed, for the record
-    started = time.monotonic()  # --hours counts from here
     with process_group(flags.device):
-        saved = find_saved_run(flags, "sft")  # a SavedRun to resume, a Parent to continue, or None
-        settings = merge_settings(flags, saved)  # the flags, filled in from that run; refuses what differs
-        lora = choose_lora(settings.lora_rank, settings.quantize, settings.fsdp)
-        source = find_source(settings, saved, after="pretrain")
-        shape, tokenizer = base_model(settings, source)
+        config = load_config(
+            flags, "sft", after="pretrain"
+        )  # new, resumed or continued: only this call knows
+        settings, (shape, tokenizer) = config.settings, base_model(config)
         if tokenizer and settings.show:
-            text = show_conversations(count=settings.show, **_reading(settings, shape, tokenizer))
-            print(printable(text))
+            print(printable(show_conversations(count=settings.show, **_reading(settings, shape, tokenizer))))
             return None
-        data = _load_data(settings, shape, tokenizer)
-        objective = Objective("sft", forward_backward, epochs=_SAMPLE_EPOCHS if data.is_sample else _EPOCHS)
-        config = run_config(settings, saved, source, shape, data, objective, started, lora)  # adds the recipe
-        if already_finished(settings):
+        data = _load_data(config, shape, tokenizer)
+        settings = replace(settings, max_seq_len=data.length or row_length(settings, shape))
+        recipe = config.recipe or tuning_recipe(settings, shape, data)
+        config = decide(config, data, settings=settings, shape=shape, recipe=recipe, tokenizer=tokenizer)
+        if config.finished:
             return settings.out_dir
-        plan = choose_micro_batch(settings, config, objective, data.train)
+        plan = choose_plan(config, data)  # device, precision, micro-batch
         if settings.dry_run:
-            print_plan(settings, config, plan, objective, data)
+            print_plan(config, plan, data)
             return settings.out_dir
-        # Builds the model and its optimizers, and afterwards writes final/.
-        with training_run(flags, settings, config, plan, objective, data, tokenizer) as run:
-            run.begin()  # loads the newest checkpoint, or else the starting weights
+        model = build_model(config, plan)
+        optimizers = build_optimizers(model, config.recipe)
+        with start_run(config, plan, model, optimizers, data, Objective(forward_backward)) as run:
             train(run)
     return run.folder
 
 
-def base_model(settings: Settings, source: Source | None) -> tuple[ModelConfig, Tokenizer | None]:
-    """A dry run may have no model. The sample's tokenizer then gives a rough count of any --data."""
-    model = source.files if source else None
-    if model and not settings.preset:
-        shape, tokenizer = read_config(model), load_tokenizer(model)
-        check_vocabulary(shape, tokenizer, model)
-        return replace(shape, vocab_size=settings.vocab_size or shape.vocab_size), tokenizer
-    shape = ModelConfig(vocab_size=settings.vocab_size or 32_000, **PRESETS[settings.preset or "base"])
-    return shape, load_tokenizer(model or prepare_sample()) if settings.data else None
+def base_model(config: RunConfig) -> tuple[ModelConfig, Tokenizer | None]:
+    """A dry run may have no model. It plans for pretrain.py's, with the sample's tokenizer."""
+    settings, tokenizer = config.settings, config.tokenizer
+    shape = config.shape or pretrain.model_config(
+        pretrain.Settings(preset=settings.preset), settings.vocab_size or 32_000
+    )
+    shape = replace(shape, vocab_size=settings.vocab_size or shape.vocab_size)
+    if not (tokenizer or settings.data):
+        return shape, None
+    tokenizer = (tokenizer or load_tokenizer(prepare_sample())).with_stage(can_chat=True)
+    if settings.system is not None and not config.checkpoint:  # a checkpoint has it already
+        tokenizer = tokenizer.with_system(settings.system)
+    return shape, tokenizer
 
 
 def _reading(settings: Settings, shape: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -133,6 +133,7 @@ def _reading(settings: Settings, shape: ModelConfig, tokenizer: Tokenizer) -> di
         "files": settings.data or (str(SAMPLE_CHATS),),
         "tokenizer": tokenizer,
         "length": row_length(settings, shape),
+        "lengthen": settings.max_seq_len is None,
         "encoding": settings.encoding,
         "skip_bad_records": settings.skip_bad_records,
         "prompt_field": settings.prompt_field,
@@ -140,11 +141,16 @@ def _reading(settings: Settings, shape: ModelConfig, tokenizer: Tokenizer) -> di
     }
 
 
-def _load_data(settings: Settings, shape: ModelConfig, tokenizer: Tokenizer | None) -> Data:
+def _load_data(config: RunConfig, shape: ModelConfig, tokenizer: Tokenizer | None) -> Data:
+    settings = config.settings
     if tokenizer is None:
         return assumed_data(made_up_row(row_length(settings, shape), packed=True), ASSUMED_ROWS)
     data = load_finetuning(
-        seed=settings.seed, val_files=settings.val_data, **_reading(settings, shape, tokenizer)
+        **_reading(settings, shape, tokenizer),
+        seed=settings.seed,
+        val_files=settings.val_data,
+        weights=settings.data_weights,
+        version=config.record["revision"],
     )
     if not settings.data:
         data.summary.append("no --data was given, so this trains on the sample's chats")

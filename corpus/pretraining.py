@@ -64,7 +64,7 @@ def load_pretraining(
     check_weights(weights, len(folders), "--data_dir")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("--data_dir names a folder twice. To see more of it, use --data_weights.")
-    tokenizer = _shared_tokenizer(folders, tokenizer_path)
+    tokenizer = shared_tokenizer(folders, tokenizer_path)
     train: dict[str, Rows] = {}
     validation: dict[str, Rows] = {}
     summary = []
@@ -115,7 +115,7 @@ def _recorded_tokenizer(folder: Path) -> str:
     return read_json(folder / "meta.json", "tokenizer_fingerprint")["tokenizer_fingerprint"]
 
 
-def _shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
+def shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
     origin = tokenizer_path
     tokenizer = load_tokenizer(origin) if origin else None
     for folder in folders:

@@ -9,6 +9,7 @@ import torch
 from cli import UserError
 from model import Llama
 from training.model_config import foreign_parts
+from training.plain_llama import computes_stock
 
 
 def make_stock(model: Llama, drop: Sequence[str]) -> None:
@@ -24,9 +25,7 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "
             "with chat.py and eval.py."
         )
-    if not dropped:
-        return
-    if not _same_logits_without(model, dropped):
+    if dropped and not _same_logits_without(model, dropped):
         raise UserError(
             f"--drop {' '.join(drop)} changes the model's output, so not only training uses it. "
             "Run the model with chat.py and eval.py."
@@ -38,6 +37,11 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     kept = [(f.name, f.type, field(default=f.default)) for f in fields(model.config) if f.name not in dropped]
     stock_config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})
     model.config = stock_config(**{name: values[name] for name, _, _ in kept})
+    if not computes_stock(model.config):
+        raise UserError(
+            "model.py does not compute a stock LLaMA, so other runtimes would give other logits. "
+            "Run the model with chat.py and eval.py."
+        )
 
 
 def _parts_named(name: str, foreign: list[str]) -> list[str]:

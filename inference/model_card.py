@@ -16,7 +16,7 @@ from cli import UserError
 from inference.markdown import escape, markdown_table
 from model import Llama
 from runtime.curves import whole_history
-from runtime.saved_run import SavedRun, read_saved_run
+from runtime.settings_file import Record, read_record
 from tokenizer.codec import load_tokenizer
 from training.locate import run_folder_of, step_of
 from training.lora import base_link
@@ -37,7 +37,7 @@ print(generate({}, max_new_tokens=64)[0]["generated_text"])
 @dataclass
 class _Stage:
     name: str
-    runs: list[SavedRun]  # each continues the one before it
+    runs: list[Record]  # each continues the one before it
     metrics: list[dict[str, Any]]  # up to the step of the weights that were taken
 
 
@@ -81,29 +81,34 @@ def _find_stages(model: Path) -> tuple[list[_Stage], Path | None]:
     stages: list[_Stage] = []
     continued = False
     while run := _run_of(model):
-        if any(run.folder == later.folder for stage in stages for later in stage.runs):
+        if any(run["folder"] == later["folder"] for stage in stages for later in stage.runs):
             break  # copied over its own starting weights
         if continued:
             stages[0].runs.insert(0, run)
         else:
-            last_step = math.inf if model.resolve().name == "final" else step_of(model.resolve())
-            metrics = [line for line in whole_history(run.folder) if line["step"] <= last_step]
-            stages.insert(0, _Stage(_STAGES.get(run.kind, run.kind), [run], metrics))
-        parent = run.settings.get("continue_from") or ""
-        continued = is_same_model(Path(parent), run.identity.get("parent"))
-        if not (earlier := parent if continued else run.settings.get("init_from")):
+            last_step = (
+                run.get("final_step", math.inf)
+                if model.resolve().name == "final"
+                else step_of(model.resolve())
+            )
+            metrics = [line for line in whole_history(run["folder"]) if line["step"] <= last_step]
+            stages.insert(0, _Stage(_STAGES.get(run["kind"]) or run["kind"], [run], metrics))
+        parent = run["settings"].get("continue_from") or ""
+        continued = is_same_model(Path(parent), run["identity"].get("parent"))
+        if not (earlier := parent if continued else run["settings"].get("init_from")):
             return stages, None
         model = Path(earlier)
-        if not (continued or is_same_model(model, run.identity.get("weights"))):
+        if not (continued or is_same_model(model, run["identity"].get("weights"))):
             break
     return stages, model
 
 
-def _run_of(model: Path) -> SavedRun | None:
+def _run_of(model: Path) -> Record | None:
     """None unless `model` is the final/ or a checkpoint of a run whose record can be read."""
     with suppress(UserError, OSError):
         if re.fullmatch(r"final|step_\d+", model.resolve().name):
-            return read_saved_run(run_folder_of(model.resolve()))
+            folder = run_folder_of(model.resolve())
+            return (record := read_record(folder)) and record | {"folder": folder}
     return None
 
 
@@ -116,9 +121,9 @@ def _facts(stage: _Stage) -> dict[str, str]:
 
     files: list[str] = []
     for run in stage.runs:
-        paths = run.settings.get("data_dir", run.settings.get("data"))
+        paths = run["settings"].get("data_dir", run["settings"].get("data"))
         files += ["crialm's sample"] if paths == [] else paths or []
-    launches = [launch for run in stage.runs for launch in run.launches if launch.get("gpu")]
+    launches = [launch for run in stage.runs for launch in run["launches"] if launch.get("gpu")]
     facts = {
         "data": ", ".join(dict.fromkeys(PureWindowsPath(path).name for path in files)),  # with either slash
         "updates": last("step", ",.0f"),
@@ -129,7 +134,7 @@ def _facts(stage: _Stage) -> dict[str, str]:
         "last validation loss": last("val_loss", ".4f"),
     }
     for name in _HYPERPARAMETERS:
-        values = (_as_text(run.settings.get(name)) for run in stage.runs)  # a continued run may change it
+        values = (_as_text(run["settings"].get(name)) for run in stage.runs)  # a continued run may change it
         facts[name] = ", then ".join(value for value, _ in groupby(values) if value)
     return facts
 

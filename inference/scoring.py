@@ -16,7 +16,7 @@ from corpus.records import Context
 from inference.eval_data import EvalFile
 from inference.generation import NOT_FINITE
 from inference.questions import Question
-from model import Llama
+from model import Llama, make_logits
 from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
@@ -52,7 +52,7 @@ def summed_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool]) -> flo
             hidden = model.model(window[None, :-1])[0, -count:][wanted]  # (N, C)
         targets = window[-count:][wanted]  # (N,)
         for states, expected in zip(hidden.split(_CHUNK), targets.split(_CHUNK), strict=True):
-            loss = F.cross_entropy(model.lm_head(states).float(), expected, reduction="sum")
+            loss = F.cross_entropy(make_logits(model.lm_head(states)).float(), expected, reduction="sum")
             if not loss.isfinite():
                 raise UserError(NOT_FINITE)
             total += loss.item()

@@ -1,30 +1,29 @@
-"""loss.png, drawn from metrics.jsonl."""
+"""Reading metrics.jsonl, and drawing loss.png from it."""
 
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from training.locate import run_folder_of, step_of
+from training.weights import is_same_model
+
 EARLIER_METRICS = "earlier_metrics.jsonl"  # of the runs that this one continues, up to the branch
 _MARKS = {"skip": "tab:orange", "rollback": "tab:red"}
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return _read_lines(folder / "metrics.jsonl")
-
-
-def _read_lines(path: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in (folder / name).read_bytes().splitlines() if (folder / name).exists() else ():
         with suppress(ValueError):  # a line torn by a kill
             records.append(json.loads(line))
     return records
 
 
-def history(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The lines that led to the present weights: not those that a rollback or a resume went back over."""
-    kept: list[dict[str, Any]] = []
-    for record in records:
+def whole_history(folder: Path) -> list[dict[str, Any]]:
+    """The lines that led to the present weights: a parent's, and none that a rollback or resume undid."""
+    kept = read_metrics(folder, EARLIER_METRICS)
+    for record in read_metrics(folder):
         if "to_step" in record:
             kept = [earlier for earlier in kept if earlier["step"] <= record["to_step"]]
         else:
@@ -32,16 +31,12 @@ def history(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return kept
 
 
-def whole_history(folder: Path) -> list[dict[str, Any]]:
-    """With that of the runs which this one continues."""
-    return _read_lines(folder / EARLIER_METRICS) + history(read_metrics(folder))
-
-
-def loss_curve(folder: Path) -> list[float]:
-    """The run's own validation losses or, if nothing is held out, its training losses."""
-    lines = history(read_metrics(folder))
-    key = "val_loss" if any("val_loss" in line for line in lines) else "loss"
-    return [line[key] for line in lines if line.get(key) is not None]
+def parents_history(folder: Path, record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Up to the branch, if the parent is still where it was. None is needed once the run has its copy."""
+    branch = Path(record["settings"].get("continue_from") or "")
+    if (folder / EARLIER_METRICS).exists() or not is_same_model(branch, record["identity"]["parent"]):
+        return []
+    return [line for line in whole_history(run_folder_of(branch)) if line["step"] <= step_of(branch)]
 
 
 def draw_curves(folder: Path) -> None:
@@ -52,11 +47,11 @@ def draw_curves(folder: Path) -> None:
 
     figure = Figure(figsize=(8, 6))
     figure.subplots_adjust(left=0.11, right=0.97, top=0.97, bottom=0.08, hspace=0.1)
-    loss, rate, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
+    loss, lr, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
     for axis, key, style, label in (
         (loss, "loss", "-", "training"),
         (loss, "val_loss", "-g", "validation"),
-        (rate, "lr", "-", None),
+        (lr, "lr", "-", None),
         (norm, "grad_norm", "-", None),
     ):
         if points := [(record["step"], record[key]) for record in kept if record.get(key) is not None]:
@@ -65,7 +60,7 @@ def draw_curves(folder: Path) -> None:
     for event, colour in _MARKS.items():
         if steps := [record["step"] for record in records if record.get("event") == event]:
             loss.vlines(steps, 0, 1, colour, "dotted", label=event, transform=loss.get_xaxis_transform())
-    for axis, label in ((loss, "loss"), (rate, "learning rate"), (norm, "gradient norm")):
+    for axis, label in ((loss, "loss"), (lr, "learning rate"), (norm, "gradient norm")):
         axis.set_ylabel(label)
         axis.grid(alpha=0.3)
     norm.set_xlabel("step")

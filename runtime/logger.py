@@ -1,48 +1,70 @@
-"""train.log and metrics.jsonl, which only ever grow, and the loggers that get a copy of the metrics."""
+"""What a run says: its progress bar, train.log, metrics.jsonl, and a copy for TensorBoard or wandb."""
 
 import json
 import math
 import os
-import zlib
-from collections.abc import Callable, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from cli import import_extra, printable
+from runtime.checkpoints import Progress
 from runtime.curves import draw_curves
+from runtime.run_folder import RunFolder
+from training.config import RunConfig, TrainState
 from training.distributed import rank
+from training.hardware import flops_per_token, target_hardware
+from training.settings import as_json
+from training.step import Update
 
 _Metrics = dict[str, Any]
 _Reporter = tuple[Callable[[int, _Metrics], None], Callable[[], None]]  # send, close
 
 
-def _tensorboard(folder: Path) -> _Reporter:
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def _tensorboard(folder: Path, config: RunConfig) -> _Reporter:
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(folder / "tensorboard"))
 
     def send(step: int, metrics: _Metrics) -> None:
         for name, value in metrics.items():
-            (writer.add_text if isinstance(value, str) else writer.add_scalar)(name, value, step)
+            writer.add_scalar(name, value, step)
 
     return send, writer.close
 
 
-def _wandb(folder: Path) -> _Reporter:
-    # One id for the life of the run folder, so that a resumed run continues its charts.
-    identity = f"{zlib.crc32((folder / 'train.log').read_bytes().splitlines()[0]):08x}"
-    run = import_extra("wandb", "wandb").init(
+def _wandb(folder: Path, config: RunConfig) -> _Reporter:
+    wandb = import_extra("wandb", "wandb")
+    # Only metrics and settings leave the machine. The console, for one, shows held-out text.
+    private = {
+        "disable_code": True,
+        "disable_git": True,
+        "x_disable_meta": True,
+        "x_save_requirements": False,
+    }
+    run = wandb.init(
         project=os.environ.get("WANDB_PROJECT", "crialm"),
         name=folder.name,
-        id=identity,
+        id=config.record["id"],  # so that a resumed run continues its charts
         resume="allow",
         dir=folder,
+        config=as_json(config.settings) | as_json(config.recipe),
+        settings=wandb.Settings(console="off", **private),
     )
-    # wandb's own step may not go back, and ours does in a rollback.
-    run.define_metric("*", step_metric="step")
+    run.define_metric(
+        "*", step_metric="step"
+    )  # wandb's own step may not go back, and ours does in a rollback
     return lambda step, metrics: run.log({"step": step, **metrics}), run.finish
 
 
@@ -54,12 +76,16 @@ def _append(path: Path, line: str) -> None:
 
 
 class Log:
-    """Only rank 0 writes."""
+    """Only rank 0 writes, and its files only ever grow."""
 
-    def __init__(self, folder: Path, check: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._reporters: dict[str, _Reporter] = {}
-        self.check = check  # raises if the folder is no longer ours to write in
+        self._bar: tqdm | None = None
+        self._sums: Counter[str] = Counter()  # of the updates since the last line, each times its targets
+        self._updates = self._targets = 0
+        self._seconds = 0.0
+        self._has_shown_an_update = False
 
     def say(self, line: str) -> None:
         if rank() == 0:
@@ -70,40 +96,95 @@ class Log:
     def note(self, line: str) -> None:
         """For train.log alone."""
         if rank() == 0:
-            self.check()
-            _append(self._folder / "train.log", printable(line))
+            self._folder.check()
+            _append(self._folder.path / "train.log", printable(line))
 
     def record(self, step: int, metrics: _Metrics) -> None:
         if rank() > 0:
             return
-        self.check()
+        self._folder.check()
         # Strict JSON has no NaN.
         strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
-        _append(self._folder / "metrics.jsonl", json.dumps({"step": step, **strict}, ensure_ascii=False))
-        present = {name: value for name, value in strict.items() if value is not None}
+        _append(self._folder.path / "metrics.jsonl", json.dumps({"step": step, **strict}, ensure_ascii=False))
+        numbers = {name: value for name, value in strict.items() if isinstance(value, int | float)}
         for name, (send, _) in list(self._reporters.items()):
-            if not self._attempt(name, send, step, present):
+            if not self._attempt(name, send, step, numbers):
                 del self._reporters[name]
 
     def event(self, step: int, event: str, message: str, **more: Any) -> None:
         self.say(f"step {step}: {message}")
         self.record(step, {"event": event, "message": message, **more})
+        if "to_step" in more:  # the updates since the last line have been undone
+            self._forget_updates()
 
-    def connect(self, names: Sequence[str]) -> None:
+    def update(
+        self, state: TrainState, progress: Progress, update: Update, seconds: float, left: float
+    ) -> None:
+        """A line gives the mean of the updates since the last line."""
+        config, step = state.config, progress.step
+        self._sums.update(
+            {name: value * update.targets for name, value in ({"loss": update.loss} | update.terms).items()}
+        )
+        self._updates, self._targets = self._updates + 1, self._targets + update.targets
+        self._seconds += seconds
+        means = {name: total / max(1, self._targets) for name, total in self._sums.items()}
+        speed = self._updates * config.update_tokens / self._seconds
+        if rank() == 0 and sys.stdout.isatty():
+            if self._bar is None:
+                layout = "{percentage:3.0f}%|{bar}| {n}/{total}{postfix}"
+                self._bar = tqdm(file=sys.stdout, bar_format=layout, dynamic_ncols=True, total=1)
+            self._bar.total = config.recipe.max_steps
+            self._bar.set_postfix_str(
+                f"loss {means['loss']:.4f}, {speed:,.0f} tokens/s, {duration(left)} left", False
+            )
+            self._bar.update(step - self._bar.n)
+        if (
+            self._has_shown_an_update
+            and step % config.settings.log_interval
+            and step < config.recipe.max_steps
+        ):
+            return
+
+        group = state.optimizers[0].param_groups[0]
+        metrics = means | {"lr": float(group["lr"] / group["factor"]), "grad_norm": update.grad_norm}
+        metrics |= {"tokens_per_second": speed, "tokens": progress.tokens}
+        metrics |= {"seconds": round(progress.seconds, 3), "seconds_left": round(left, 3)}
+        line = f"step {step}/{config.recipe.max_steps}" + "".join(
+            f"  {name} {mean:.4f}" for name, mean in means.items()
+        )
+        line += f"  lr {metrics['lr']:.2e}  grad_norm {update.grad_norm:.2f}  {speed:,.0f} tokens/s"
+        if (hardware := target_hardware(config.settings)).gpu and state.plan.dtype != torch.float32:
+            scored = self._targets / (self._updates * config.update_tokens)
+            flops = flops_per_token(config.shape, config.recipe.max_seq_len, bool(config.lora_rank), scored)
+            metrics["mfu"] = speed * flops / hardware.peak_flops()
+            line += f"  mfu {metrics['mfu']:.0%}"
+        (self.say if self._bar is None else self.note)(f"{line}  {duration(left)} left")
+        self.record(step, metrics)
+        self._has_shown_an_update = True
+        self._forget_updates()
+
+    def connect(self, config: RunConfig) -> None:
         def start(name: str) -> None:
-            self._reporters[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](self._folder)
+            self._reporters[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](
+                self._folder.path, config
+            )
 
-        for name in names if rank() == 0 else ():
+        for name in config.settings.report_to if rank() == 0 else ():
             self._attempt(name, start, name)
 
     def draw(self) -> None:
-        if rank() == 0 and (self._folder / "metrics.jsonl").exists():
-            self.check()
-            self._attempt("loss.png", draw_curves, self._folder)
+        if rank() == 0 and (self._folder.path / "metrics.jsonl").exists():
+            self._folder.check()
+            self._attempt("loss.png", draw_curves, self._folder.path)
 
     def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
         for name, (_, close) in self._reporters.items():
             self._attempt(name, close)
+
+    def _forget_updates(self) -> None:
+        self._sums, self._updates, self._targets, self._seconds = Counter(), 0, 0, 0.0
 
     def _attempt(self, name: str, action: Callable[..., None], *args: Any) -> bool:
         try:

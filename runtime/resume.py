@@ -1,178 +1,194 @@
-"""The run that a launch resumes or continues, and what the launch takes from it."""
+"""Whether a launch is a new run, a resumed one or a continued one, and what it takes from the disk."""
 
-from dataclasses import dataclass, replace
+import uuid
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from cli import UserError, notice
-from corpus.rows import Data
-from runtime.checkpoints import branch_point, read_progress
-from runtime.nan_guard import Progress
+from cli import UserError, command, launch_time, notice
+from corpus.rows import DATA_VERSION
+from runtime.checkpoints import healthy_checkpoint, read_progress, sound_checkpoints
 from runtime.run_folder import refuse_if_live
-from runtime.saved_run import PATHS, SavedRun, as_json, read_saved_run, run_identity
-from training.distributed import on_main, rank, world_size
-from training.locate import RUNS, list_checkpoints, list_runs
-from training.settings import TrainSettings
-from training.state import RunConfig
-from training.weights import is_damaged, is_same_model
-
-__all__ = ["already_finished", "find_saved_run", "merge_settings"]
-
-_S = TypeVar("_S", bound=TrainSettings)
-# These change speed, memory or reporting, and may differ at each launch.
-_FREE = {"batch_size", "recompute", "compile", "fsdp", "device", "dtype", "memory_gb", "report_to"}
-_FREE |= {"log_interval", "eval_interval", "save_interval", "int8"}
-# These belong to one launch. `find_source` and `run_config` read where a run came from in its record.
-_NEVER_RECALLED = {"out_dir", "resume", "dry_run", "world_size", "vocab_size", "gradient_accumulation_steps"}
-_NEVER_RECALLED |= {"gpu"}
-_ORIGINS = {"init_from", "continue_from"}
-# These were chosen at the first launch, and are recalled even without --resume.
-_CHOSEN_ONCE = {"total_batch_size", "eval_interval", "save_interval"}
-# Files may move, since their content is what gets compared.
-_MAY_MOVE = PATHS - {"continue_from"}
-# --continue_from decides these anew, or takes them from the recipe; and these others it cannot change.
-_RENEWED = {"max_steps", "epochs", "hours", "learning_rate", "warmup_ratio", "decay_ratio"}
-_FIXED = {"optimizer", "lora_rank", "quantize", "max_seq_len", "seed", "preset", "tie_embeddings"}
-_FIXED |= {"dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "weight_init"}
+from runtime.settings_file import Record, read_record, recipe_of
+from tokenizer.codec import load_tokenizer
+from training.config import RunConfig
+from training.distributed import all_gather, on_main, rank, world_size
+from training.locate import RUNS, find_model, list_runs, step_of
+from training.lora import base_of, fetch_again
+from training.model_config import check_vocabulary, read_config
+from training.settings import MAX_STEPS, TrainSettings, as_json
+from training.weights import (
+    checked_base,
+    holds_adapters,
+    is_damaged,
+    is_same_model,
+    verify_checksums,
+    weights_fingerprint,
+)
 
 
-@dataclass(frozen=True)
-class Parent:
-    """The run that --continue_from names, and the checkpoint at which the new run branches off."""
+def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> RunConfig:
+    """The flags over any stored settings, with the shape, tokenizer and recipe where the disk has them.
 
-    run: SavedRun
-    checkpoint: Path
-    progress: Progress
-
-
-Saved = SavedRun | Parent | None  # a run is resumed, continues another, or is new
-
-
-def find_saved_run(flags: TrainSettings, name: str) -> Saved:
-    """The run in --out_dir, the one that --resume means, or the one that --continue_from names."""
+    Runs go in out/`kind`/. For a script that needs a model, `after` is the kind whose newest run it takes.
+    """
+    started = launch_time()
     if flags.hours and flags.max_steps:
         raise UserError("--hours takes the place of --max_steps. Leave one of them out.")
-    folder = flags.out_dir
-    if flags.resume and folder is None:
-        folder = _newest_unfinished(name)
-    if saved := read_saved_run(folder):
-        if saved.kind != name:
-            raise UserError(f"{folder} holds a run of {saved.kind}.py. Choose another --out_dir.")
-        refuse_if_live(folder)
-        return saved
-    if flags.resume:
+    folder = flags.out_dir or (_newest_unfinished(kind) if flags.resume else None)
+    if folder and (record := read_record(folder)):
+        config = _resumed(flags, kind, folder, record)
+    elif flags.resume:
         raise UserError(f"--resume: {folder} holds no run.")
-    return _find_parent(Path(flags.continue_from).expanduser(), name) if flags.continue_from else None
+    elif flags.continue_from:
+        config = _continued(flags, kind, Path(flags.continue_from).expanduser())
+    else:
+        config = _new(flags, kind, after)
+    if source := config.source:
+        if not config.checkpoint or config.lora_rank:
+            on_main(lambda: verify_checksums(config.checked_source()))
+        config = replace(config, settings=replace(config.settings, init_from=str(source)))
+    if model := config.checkpoint or source:
+        config = replace(config, shape=read_config(model), tokenizer=load_tokenizer(model))
+        check_vocabulary(config.shape, config.tokenizer, model)
+    return replace(config, started=started)
 
 
-def _newest_unfinished(name: str) -> Path:
-    if unfinished := list_runs(name, finished=False):
-        return unfinished[-1]
-    if (finished := list_runs(name, finished=True)) and is_damaged(finished[-1] / "final"):
-        return finished[-1]
-    for path in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
-        read_saved_run(path.parent)  # a damaged one is not listed, and may be the one meant
-    raise UserError(f"--resume: no unfinished run under {RUNS}/. Name its folder with --out_dir.")
+def _new(flags: TrainSettings, kind: str, after: str | None) -> RunConfig:
+    source = None
+    if after and flags.preset and not flags.dry_run:
+        raise UserError("--preset goes with --dry_run here. A real run takes its shape from --init_from.")
+    shaping = [name for name, scope in _scopes(flags).items() if scope == "shape" and flags.was_typed(name)]
+    if flags.init_from and shaping:
+        raise UserError(f"--init_from brings its own shape and weights. Leave out --{', --'.join(shaping)}.")
+    if flags.dry_run and (
+        flags.init_from or (after and list_runs(after, finished=True) and not flags.preset)
+    ):
+        source = find_model(flags.init_from, after, download_weights=False)
+    elif not flags.dry_run and (flags.init_from or after):
+        source = finished_model(flags.init_from, after)
+    if source and holds_adapters(source):  # now, or a run that cannot start would be left behind
+        on_main(lambda: checked_base(source))
+    weights = weights_fingerprint(source) if source and not flags.dry_run else None  # a dry run may have none
+    record = _new_record(flags, kind) | {"identity": {"weights": weights, "parent": None}}
+    return RunConfig(replace(flags, total_batch_size=_total_batch(flags)), source=source, record=record)
 
 
-def _find_parent(folder: Path, name: str) -> Parent:
-    run = read_saved_run(folder)
-    if run is None or run.kind != name:
-        raise UserError(f"--continue_from {folder}: not the folder of a run of {name}.py.")
-    decay_start = run.recipe.decay_start
-    if checkpoint := branch_point(folder, decay_start):
-        return Parent(run, checkpoint, read_progress(checkpoint))
-    if any(step <= decay_start for step in list_checkpoints(folder)):
+def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> RunConfig:
+    if record["kind"] != kind:
+        raise UserError(f"{folder} holds a run of {record['kind']}.py. Choose another --out_dir.")
+    on_main(lambda: refuse_if_live(folder))
+    now, defaults = (
+        as_json(flags),
+        as_json(type(flags)()),
+    )  # a flag that the record lacks is newer than the run
+    given, stored = defaults | record["given"], defaults | record["settings"]
+    values, differences = {"out_dir": folder}, []
+    for name, scope in _scopes(flags).items():
+        # Without --resume, the command must be the run's own: leaving a flag out asks for its default.
+        left_out = not flags.was_typed(name) and (flags.resume or name == "total_batch_size")
+        if scope == "launch" or (scope == "free" and not left_out and now[name] is not None):
+            continue
+        if left_out or scope == "free" or now[name] in (given[name], stored[name]):
+            values[name] = stored[name]
+        elif scope != "path":
+            differences.append(
+                f"--{name} was {stored[name]}, now {'left out' if now[name] is None else now[name]}"
+            )
+    refuse_differences(folder, differences)
+    settings = _with_stored(flags, values, folder)
+    if flags.gradient_accumulation_steps and rank() == 0:
+        notice(f"the total batch stays {settings.total_batch_size} sequences, as at the run's first launch")
+
+    parent = Path(settings.continue_from) if settings.continue_from else None
+    checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
+    if parent and checkpoint == parent and not is_same_model(parent, record["identity"]["parent"]):
         raise UserError(
-            f"{folder} has no healthy checkpoint to go on from: each is damaged, or was saved after the "
-            "loss had blown up. Pass --resume, which rolls back by itself, "
-            "or start anew with a lower --learning_rate."
+            f"this run goes on from {parent}, which is gone or holds other weights. Put that back."
         )
-    raise UserError(
-        f"{folder} has no checkpoint from before its learning rate began to fall, at step {decay_start:,}. "
-        f"To start from its weights alone, use --init_from {folder}."
+    source = _source(folder, settings.init_from, settings.init_from != stored["init_from"], checkpoint)
+    if (
+        source
+        and source != parent
+        and source.exists()
+        and not is_same_model(source, record["identity"]["weights"])
+    ):
+        refuse_differences(
+            folder, ["the weights of --init_from have changed (if they moved, name their new place)"]
+        )
+    first_step = step_of(parent) if parent else 0
+    return RunConfig(
+        settings,
+        recipe=recipe_of(record),
+        source=source,
+        checkpoint=checkpoint,
+        record=record,
+        first_step=first_step,
     )
 
 
-def merge_settings(flags: _S, saved: Saved) -> _S:
-    """The flags, with those left out taken from the saved run. Refuses any that would make it another run."""
-    if saved is None:
-        return flags
-    if isinstance(saved, Parent):
-        folder, values = saved.run.folder, _inherited(flags, saved.run)
-    else:
-        folder, values = saved.folder, _recalled(flags, saved)
-    try:
-        return replace(flags, **{name: value for name, value in values.items() if name not in _ORIGINS})
-    except TypeError as error:
-        cause = f"{folder}/settings.json holds a value of the wrong type ({error})"
-        raise UserError(f"{cause}. Mend it.") from None
+def _continued(flags: TrainSettings, kind: str, folder: Path) -> RunConfig:
+    parent = read_record(folder)
+    if parent is None or parent["kind"] != kind:
+        raise UserError(f"--continue_from {folder}: not the folder of a run of {kind}.py.")
+    recipe = recipe_of(parent)
+    checkpoint = on_main(lambda: healthy_checkpoint(folder, parent["id"], recipe.decay_start))
+    if not (checkpoint and step_of(checkpoint)):
+        raise UserError(
+            f"{folder} has no healthy checkpoint from before its learning rate began to fall, at step "
+            f"{recipe.decay_start:,}. Pass --resume, which rolls back by itself, or --init_from {folder}."
+        )
+    if flags.init_from and not holds_adapters(checkpoint):  # with adapters, it names their base's new place
+        raise UserError("--continue_from takes the place of --init_from. Leave one of them out.")
 
-
-def _recalled(flags: TrainSettings, saved: SavedRun) -> dict[str, Any]:
-    defaults = as_json(type(flags)())  # a flag that the record lacks is newer than the run, which had these
-    values: dict[str, Any] = {"out_dir": saved.folder, "gradient_accumulation_steps": None}
-    differences = []
-    for name, now in as_json(flags).items():
-        first = saved.given.get(name, defaults[name])
-        decided = saved.settings.get(name, defaults[name])
-        left_out = not flags.was_typed(name) and (flags.resume or name in _CHOSEN_ONCE)
-        if name in _NEVER_RECALLED or (name in _FREE and not left_out):
-            continue
-        if left_out or now in (first, decided):
-            values[name] = decided
-        elif name not in _MAY_MOVE:
-            differences.append(f"--{name} was {decided}, now {'left out' if now is None else now}")
-    _refuse(saved.folder, differences)
-    if flags.gradient_accumulation_steps and rank() == 0:
-        notice(f"the total batch stays {values['total_batch_size']} sequences, as at the run's first launch")
-    if flags.resume and flags.batch_size is None:
-        values["batch_size"] = None  # the recorded micro-batch is kept only while it fits
-    return values
-
-
-def _inherited(flags: TrainSettings, parent: SavedRun) -> dict[str, Any]:
-    values = {}
-    for name, now in as_json(flags).items():
-        earlier = (parent.given if name in _FREE else parent.settings).get(name, now)
-        if name in _FIXED and flags.was_typed(name) and now != earlier:
+    values: dict[str, Any] = {"continue_from": str(checkpoint)}
+    other_data = any(getattr(flags, name, ()) for name in ("data", "data_dir"))
+    for name, scope in _scopes(flags).items():
+        earlier = parent["given" if scope == "free" else "settings"].get(
+            name, getattr(type(flags), name, None)
+        )
+        if scope in ("fixed", "shape") and flags.was_typed(name) and getattr(flags, name) != earlier:
             raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
-        if not (flags.was_typed(name) or name in _NEVER_RECALLED | _RENEWED):
+        outdated = other_data and name in ("data_weights", "tokenizer")
+        if not (flags.was_typed(name) or scope in ("launch", "length") or outdated):
             values[name] = earlier
-    if getattr(flags, "data_dir", ()):  # these described the other data
-        values.pop("data_weights", None)
-        values.pop("tokenizer", None)
-    if flags.gradient_accumulation_steps and flags.batch_size:
-        values["total_batch_size"] = flags.gradient_accumulation_steps * flags.batch_size * world_size()
-    return values
+    values["total_batch_size"] = _total_batch(flags) or recipe.total_batch_size
+    settings = _with_stored(flags, values, folder)
+
+    record = _new_record(flags, kind) | {"revision": DATA_VERSION if other_data else parent["revision"]}
+    record["identity"] = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
+    return RunConfig(
+        settings,
+        recipe=replace(recipe, learning_rate=recipe.learning_rate * read_progress(checkpoint).lr_cut),
+        source=_source(folder, settings.init_from, bool(flags.init_from), checkpoint)
+        if holds_adapters(checkpoint)
+        else checkpoint,
+        checkpoint=checkpoint,
+        record=record,
+        first_step=step_of(checkpoint),
+    )
 
 
-def check_same_run(saved: SavedRun, config: RunConfig, data: Data) -> list[str]:
-    """Refuse to resume with another model, data or starting weights. Returns any warning for the log."""
-    before, now = saved.identity, run_identity(config, data, saved)
-    differences, warnings = [], []
-    if now["model"] != now["model"] | before["model"]:  # a field added since is no difference
-        differences.append("the model's shape has changed")
-    if now["data"] != before.get("data"):
-        if now["files"] and before.get("files") in (None, now["files"]):
-            cause = "the reader has been corrected"
-            if "files" not in before:  # the first release did not record the files themselves
-                cause += ", or the files were edited"
-            warnings.append(
-                f"warning: the data now reads differently from when this run began: {cause}. "
-                "The run goes on with the data as it reads now"
-            )
-        else:
-            differences.append("the data that it trains on has changed")
-    # Once it has a checkpoint, a run goes on without the weights that it started from.
-    source = config.source if config.source != config.parent else None
-    if source and source.exists() and not is_same_model(source, before.get("weights")):
-        differences.append("the weights of --init_from have changed (if they moved, name their new place)")
-    _refuse(saved.folder, differences)
-    return warnings
+def finished_model(name: str | None, kind: str | None = None) -> Path:
+    """As `find_model`, for building on: a run that has not ended well must be named by its checkpoint."""
+    runs = list_runs(kind, finished=None)
+    folder = Path(name).expanduser() if name else runs[-1] if runs else None
+    if folder and not (folder / "final").exists() and (record := read_record(folder)):
+        resume = command(record["kind"], "--resume", "--out_dir", folder)
+        fault = (
+            "has diverged, which --resume will not cure."
+            if record.get("diverged")
+            else f"is unfinished. Finish it with: {resume}"
+        )
+        healthy = healthy_checkpoint(folder, record["id"], MAX_STEPS)
+        other = f"its last healthy checkpoint, {healthy}, or another model" if healthy else "another model"
+        raise UserError(
+            f"{folder}{'' if name else ', the newest run,'} {fault}\nTo go on without that, name {other}."
+        )
+    return find_model(name, kind)
 
 
-def _refuse(folder: Path, differences: list[str]) -> None:
+def refuse_differences(folder: Path, differences: list[str]) -> None:
     if differences:
         raise UserError(
             f"{folder} holds a different run: {'; '.join(differences)}. Leave them as they were to continue "
@@ -180,18 +196,53 @@ def _refuse(folder: Path, differences: list[str]) -> None:
         )
 
 
-def already_finished(settings: TrainSettings) -> bool:
-    """If so, says how to go on from it. A dry run still gets its plan."""
-    folder = settings.out_dir
-    if settings.dry_run or not (
-        folder and (folder / "settings.json").exists() and (folder / "final").exists()
-    ):
-        return False
-    if on_main(lambda: is_damaged(folder / "final")):  # it is written again, from the last checkpoint
-        return False
-    if rank() == 0:
-        print(
-            f"{folder} is finished, and was left as it is. To train further, pass --continue_from {folder} "
-            f"with a new length, or --init_from {folder} to fine-tune it, and another --out_dir."
+def _newest_unfinished(kind: str) -> Path:
+    if unfinished := list_runs(kind, finished=False):
+        return unfinished[-1]
+    if (finished := list_runs(kind, finished=True)) and is_damaged(finished[-1] / "final"):
+        return finished[-1]
+    for path in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
+        read_record(path.parent)  # a damaged one is not listed, and may be the one meant
+    raise UserError(f"--resume: no unfinished run under {RUNS}/. Name its folder with --out_dir.")
+
+
+def _source(run: Path, name: str | None, moved: bool, checkpoint: Path | None) -> Path | None:
+    """Where a stored run's starting model is now. Once there is a checkpoint, only adapters need it."""
+    if name is None or moved:
+        return find_model(name) if name else None
+    source = run / "start" if (run / "start").exists() else Path(name)
+    if source.exists() or (checkpoint and not holds_adapters(checkpoint)):
+        return source
+    found = base_of(checkpoint) if checkpoint else fetch_again(source)
+    return found if found.exists() else source
+
+
+def _new_record(flags: TrainSettings, kind: str) -> Record:
+    run_id = all_gather(uuid.uuid4().hex)[0]
+    return {"revision": DATA_VERSION, "id": run_id, "kind": kind, "given": as_json(flags), "launches": []}
+
+
+def _scopes(flags: TrainSettings) -> dict[str, str]:
+    return {spec.name: spec.metadata.get("scope", "run") for spec in fields(flags) if spec.name != "typed"}
+
+
+def _with_stored(flags: TrainSettings, values: dict[str, Any], folder: Path) -> Any:
+    try:
+        return replace(flags, **values)
+    except TypeError as error:
+        raise UserError(
+            f"{folder}/settings.json holds a value of the wrong type ({error}). Mend it."
+        ) from None
+
+
+def _total_batch(flags: TrainSettings) -> int | None:
+    """--total_batch_size, or what --gradient_accumulation_steps makes of it."""
+    if not (flags.gradient_accumulation_steps and flags.batch_size):
+        return flags.total_batch_size
+    implied = flags.batch_size * flags.gradient_accumulation_steps * (flags.world_size or world_size())
+    if flags.total_batch_size not in (None, implied):
+        raise UserError(
+            f"--total_batch_size is {flags.total_batch_size}, but --batch_size x "
+            f"--gradient_accumulation_steps x ranks is {implied}. Leave one of them out."
         )
-    return True
+    return implied

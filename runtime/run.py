@@ -1,70 +1,94 @@
-"""A run in progress: what a script's loop reads, and what it calls after each update."""
+"""A run in progress: what a script's loop reads and calls, and how it starts, stops and ends."""
 
+import json
 import math
-import shutil
-from contextlib import suppress
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from cli import UserError, command
+from cli import STOP_SIGNALS, Stopped, UserError, command, import_extra, on_signals, shell_line
 from corpus.rows import Data
 from model import Llama
-from runtime.checkpoints import Checkpoints, branch_point, save_final, set_aside
-from runtime.curves import loss_curve
-from runtime.extra_state import keep_initial, load_extra
+from runtime import checkpoints, nan_guard
+from runtime.checkpoints import Progress
+from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, whole_history
 from runtime.logger import Log
-from runtime.nan_guard import NanGuard, Progress, advance, after_rollback, out_of_tries
+from runtime.memory import in_gib
 from runtime.nan_report import report_nan
-from runtime.report import Report, sample
-from runtime.run_folder import RunFolder
-from runtime.stopping import Stopping
-from tokenizer.codec import Tokenizer
+from runtime.run_folder import RunFolder, hold_folder
+from runtime.settings_file import record_of, this_launch
+from runtime.state_dicts import OptimizerStates
+from runtime.time_budget import Clock
+from storage import remove_folder, write_json
 from training.batches import Loader
-from training.distributed import SharedError, on_main, rank, world_size
+from training.build import train_state
+from training.config import Objective, Plan, Recipe, RunConfig, TrainState
+from training.devices import cap_memory, peak_memory
+from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
+from training.fast_paths import check_fast_paths
 from training.locate import list_checkpoints, step_of
-from training.lora import end_token_warning
-from training.recipe import Recipe
-from training.state import TrainState
-from training.step import StepResult
-from training.validation import validate
+from training.optimizer import describe_optimizers
+from training.step import Update, with_retries
+from training.validation import sample, validate, validated_indices
+from training.weights import NonFiniteError
 
-__all__ = ["Run"]
+SAVE_SECONDS = 600  # the longest that a run goes without saving
+_WORSE_THAN_START = 0.05  # nats, which earn a warning at the end
 
-_CLEARLY = 0.05  # nats by which one loss is worse than another
+
+@contextmanager
+def start_run(
+    config: RunConfig, plan: Plan, model: Llama, optimizers: list[Optimizer], data: Data, objective: Objective
+) -> Iterator["Run"]:
+    """Take the run's folder, and load its newest checkpoint. Afterwards write final/, or save on an error."""
+    for name in config.settings.report_to:
+        import_extra(name, name)
+    with fail_together():  # so that a damaged file is found before there is a folder
+        for rows in data.validation.values():
+            for index in validated_indices(rows, config.recipe.max_seq_len)[rank() :: world_size()]:
+                rows[index]
+    state = train_state(config, plan, objective, model, optimizers)
+    with cap_memory(plan.device), hold_folder(config.settings.out_dir, config.record["kind"]) as folder:
+        run = Run(state, data, folder)
+        try:
+            with on_signals(run.on_signal, "SIGINT", *STOP_SIGNALS):
+                run.begin()
+                yield run
+                run.finish()
+        except Exception as error:
+            folder.check()  # if the folder is lost, that is the cause
+            message = run.after_error(error)
+            if isinstance(error, UserError | OSError):
+                raise UserError(message) from error
+            raise  # a fault in the code, which needs its traceback
+        finally:
+            run.log.close()
 
 
 class Run:
-    def __init__(
-        self,
-        state: TrainState,
-        data: Data,
-        tokenizer: Tokenizer,
-        folder: RunFolder,
-        log: Log,
-        stopping: Stopping,
-    ) -> None:
+    def __init__(self, state: TrainState, data: Data, folder: RunFolder) -> None:
         self.state = state
+        self.model = state.model
+        self.optimizers = state.optimizers
         self.data = data
         self.folder = folder.path
-        self.log = log
-        self.stopping = stopping
+        self.log = Log(folder)
+        self.loader = Loader(data.train, state.plan.device)
         self.progress = Progress()
-        self.loader = Loader(data.train, self.recipe.total_batch_size, state.plan.device)
-        self.checkpoints = Checkpoints(folder, state, tokenizer, log)
-        self.guard = NanGuard(state, data.train)
-        self.report = Report(log, folder.record.settings["log_interval"])
-        self.held = folder
-        self.tokenizer = tokenizer
-        self._val_loss = math.nan
-
-    @property
-    def model(self) -> Llama:
-        return self.state.model
-
-    @property
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        return self.state.optimizers
+        self._held = folder
+        self._stateful: dict[str, Any] = {"optimizer": OptimizerStates(state.optimizers)}  # by file name
+        self._clock = Clock(state.config.started)
+        self._saved_step, self._saved_at = -1, 0.0
+        self._signal = 0
 
     @property
     def recipe(self) -> Recipe:
@@ -83,178 +107,299 @@ class Run:
     @property
     def lr_cut(self) -> float:
         """What to multiply the schedule by: 1, until repeated rollbacks call for less."""
-        return self.progress.rate_factor
-
-    def begin(self) -> None:
-        """Load the newest checkpoint, or else the starting weights. Until then the model has no values."""
-        self.load()
-        self.state.safe_to_save = True
-        if warning := end_token_warning(self.model, self.tokenizer):
-            self.log.say(warning)
-        self.validate_if_due()
+        return self.progress.lr_cut
 
     def register_state(self, name: str, stateful: Any) -> None:
-        """After `begin`: save, resume and roll back this too, by its `state_dict` and `load_state_dict`."""
-        self.state.extras[name] = stateful
-        if self.step == self.state.config.first_step:
-            keep_initial(self.folder, self.state, name)
-        load_extra(self.folder, self.state, name, self.step, self.log)
-
-    def log_step(self, update: StepResult) -> None:
-        """Move on to the next step, whether the update was made or skipped, and log it."""
-        # A fork may change the batch during a run, or bring a loader of another class.
-        if isinstance(self.loader, Loader) and self.loader.total_batch_size != self.recipe.total_batch_size:
+        """Save, resume and roll back this too, by its `state_dict` and `load_state_dict`."""
+        if not name.isidentifier():
             raise UserError(
-                "the recipe's total_batch_size has changed, but run.loader's has not, so data would be "
-                "skipped or repeated. Replace run.loader too."
+                f"register_state: {name!r} becomes a file's name, so use only letters, digits and _."
             )
-        group = self.optimizers[0].param_groups[0]
-        update.rate = group.pop("scheduled", group["lr"])
-        advance(self.progress, update, self.recipe.total_batch_size, self.state.objective.loss_unit)
-        self.model.step = self.step
-        self.progress.tokens += self.state.config.update_tokens
-        self.state.safe_to_save = self.step < self.recipe.max_steps  # the last state must be judged first
-        self.write_log(update)
+        config, own = self.state.config, list_checkpoints(self.folder)[self._saved_step]
+        self._stateful[stem := f"state_{name}"] = stateful
+        if checkpoints.load_state(own, stem, stateful, self.state.plan.device):
+            return
+        if self.step > config.first_step:
+            self.log.say(f"warning: step {self.step} was saved without {name}, which keeps its present value")
+            return
+        if config.settings.continue_from:
+            checkpoints.load_state(
+                Path(config.settings.continue_from), stem, stateful, self.state.plan.device
+            )
+        on_main(lambda: remove_folder(own))  # the first checkpoint can always be made again
+        self._save()
 
-    def roll_back_if_diverged(self, update: StepResult) -> bool:
+    def log_step(self, update: Update) -> None:
+        """Move on to the next step, whether the update was made or skipped, and log it."""
+        state, progress, is_first = self.state, self.progress, self._clock.updates == 0
+        seconds = self._clock.end_update()
+        progress.step = self.model.step = progress.step + 1
+        progress.position += self.recipe.total_batch_size
+        progress.tokens += state.config.update_tokens
+        progress.seconds = self._clock.seconds()
+        nan_guard.watch(progress, update, state.objective.loss_unit)
+        self._aim()
+        state.safe_to_save = self.step < self.recipe.max_steps  # the last state must be judged first
+        self._held.check()
+        while state.events:
+            self.log.event(self.step, *state.events.pop(0))
+            self._write_record(micro_batch=state.plan.batch_size)
+        if update.finite:
+            left = (self.recipe.max_steps - self.step) * (self._clock.pace or seconds)
+            self.log.update(state, progress, update, seconds, left)
+        else:
+            figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
+            self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
+            if not progress.explained:
+                self.log.say(
+                    f"  {report_nan(self.folder, state, self.data.train, self.step, update.position)}"
+                )
+                progress.explained = True
+        if is_first:
+            whose = "this process" if state.plan.device.type == "cpu" else "tensors"
+            self.log.say(f"measured peak: {in_gib(peak_memory(state.plan.device))}, for {whose}")
+
+    def roll_back_if_diverged(self, update: Update) -> bool:
         """After repeated NaN, a lasting loss spike or a dead model, go back to a healthy checkpoint."""
-        cause = self.guard.find_divergence(self.progress, update)
-        if cause:
-            self.go_back(cause)
-        elif self._due(self.state.config.save_interval):
-            self.guard.nominate(self.progress)
+        if cause := nan_guard.find_divergence(self.state, self.data.train, self.progress, update):
+            self._roll_back(cause)
         self.state.safe_to_save = True
         return bool(cause)
 
     def validate_if_due(self) -> None:
-        if self._due(self.state.config.eval_interval) and self.progress.validated != self.step:
-            losses = validate(self.state, self.data.validation)
-            self.note_validation(losses, sample(self.state, self.data, self.tokenizer) if self.step else "")
+        progress = self.progress
+        if not self._due(self.state.config.settings.eval_interval) or progress.validated == self.step:
+            return
+        progress.validated = self.step
+        if losses := validate(self.state, self.data.validation):
+            self.log.say(
+                f"step {self.step}" + "".join(f"  {name} {loss:.4f}" for name, loss in losses.items())
+            )
+            self.log.record(self.step, losses)
+        if self.step > self.state.config.first_step:
+            self.log.say(f"  sample: {sample(self.state, self.data)}")
+            if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
+                progress.best_val_loss, progress.best_step = losses["val_loss"], self.step
 
     def save_if_due(self) -> None:
         """At the interval, before the decay, at the best validation, after ten minutes, and on a signal."""
-        assert not self.model.rehearsal, "the weights were never loaded: call run.begin() before the loop"
-        stopping = self.stopping.requested()
-        overdue = self.checkpoints.overdue()
-        worth_keeping = self.step in (self.progress.best_step, self.recipe.decay_start)
-        if stopping or overdue or worth_keeping or self._due(self.state.config.save_interval):
-            if self.step <= self.recipe.decay_start:  # --continue_from may branch off here
-                self.progress.healthy = self.guard.is_healthy(self.progress)
-            self.checkpoints.save(self.progress)
+        overdue = self._clock.seconds() > self._saved_at + SAVE_SECONDS
+        stopping, overdue = all_reduce(torch.tensor([self._signal, int(overdue)])).tolist()  # on any rank
+        scheduled = self._due(self.state.config.settings.save_interval)
+        scheduled |= self.step in (self.progress.best_step, self.recipe.decay_start)
+        if saving := scheduled or stopping or overdue:
+            nan_guard.judge_checkpoint(self.state, self.data.train, self.progress, scheduled)
+            self._save()
+        if saving or self.progress.validated == self.step:
+            self.log.draw()
+        self.progress.stop_seconds = max(self.progress.stop_seconds, self._clock.lap())
         if stopping:
             self._stop()
 
-    # What those are made of.
+    # start_run calls the next four.
 
-    def load(self) -> None:
-        self.held.write_record(micro_batch=self.state.plan.batch_size)
-        self._restore()
-        if len(self.held.record.launches) > 1:
-            self.log.event(self.step, "resume", "resumed", to_step=self.step)
-        self.report.begin(self.progress, self.recipe.max_steps)
-
-    def write_log(self, update: StepResult) -> None:
-        self.held.check()
-        for event, message in update.retries:
-            self.log.event(self.step, event, message)
-            if event == "out_of_memory":
-                self.held.write_record(micro_batch=self.state.plan.batch_size)
-        if update.skipped:
-            figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
-            self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
-            if not self.progress.explained:
-                found = report_nan(
-                    self.folder, self.state, self.data.train, self.tokenizer, self.step, update
-                )
-                self.log.say(f"  {found}")
-                self.progress.explained = True
-        self.report.update(self.state, self.progress, update)
-
-    def note_validation(self, losses: dict[str, float], text: str = "") -> None:
-        self.report.validation(self.step, losses, text)
-        self.progress.validated = self.step
-        self._val_loss = losses.get("val_loss", math.nan)
-        if self.step and self._val_loss < (self.progress.best_val_loss or math.inf):
-            self.progress.best_val_loss = self._val_loss
-            self.progress.best_step = self.step
-
-    def go_back(self, cause: str) -> None:
-        self.state.safe_to_save = False
-        failed, config = self.progress, self.state.config
-        if verdict := out_of_tries(failed, cause, self.state):
-            self.log.draw()
-            self.held.write_record(diverged=True)
-            raise UserError(verdict)
-        if not failed.anchor:
-            config.check_source()  # before any checkpoint is removed
-        self._restore(up_to=failed.anchor)
-        while self.step > config.first_step and self.guard.is_dead(self.progress):
-            self._restore(up_to=self.step - 1)
-        self.progress = after_rollback(self.progress, failed)
-        message = f"{cause}; rolled back to step {self.step}, passing over sequences {failed.calm_position:,}"
-        message += f" to {failed.position - 1:,}"
-        if self.progress.rate_factor != failed.rate_factor:
-            rate = self.recipe.learning_rate * self.progress.rate_factor
-            message += f", with the peak learning rate lowered to {rate:.2g}"
-        self.log.event(failed.step, "rollback", message, to_step=self.step)
-
-    def write_final(self, script: str, model_flag: str) -> None:
-        """Write final/, and name the command that comes next."""
-        self.report.close()
-        self.log.draw()
-        if self.step < self.recipe.max_steps and (cause := self.guard.damage(self.progress)):
-            raise UserError(f"the loop ended at step {self.step}, and {cause}.")
-        curve = on_main(lambda: loss_curve(self.folder))
-        for warning in self.guard.closing_warnings(self.progress, curve):
+    def begin(self) -> None:
+        state, config = self.state, self.state.config
+        self._open_log()
+        for warning in on_main(lambda: checkpoints.set_aside_unsound(self.folder, config.record["id"])):
             self.log.say(warning)
-        best, best_loss = self.folder, self.progress.best_val_loss or math.inf
-        kept = list_checkpoints(self.folder).get(self.progress.best_step or -1)
-        if kept and self._val_loss > best_loss + _CLEARLY:
-            figures = f"val_loss ends at {self._val_loss:.4f}, but was {best_loss:.4f} in {kept}"
-            if self.data.is_sample:
-                self.log.say(f"{figures}: the sample has been learnt by heart, as it is meant to be")
-            else:
-                self.log.say(f"warning: {figures}, the better model. Use more data, or fewer --epochs.")
-                best = kept
-        on_main(self.held.check)
+        if config.lora_rank and (base := config.source):
+            state.config = replace(
+                state.config, source=on_main(lambda: checkpoints.keep_base(base, self.folder))
+            )
+        own = list_checkpoints(self.folder)
+        if own:
+            self._load(own[max(own)])
+        elif config.checkpoint:  # the parent's optimizer state and step carry over, and the guard starts anew
+            old = checkpoints.load_checkpoint(config.checkpoint, state, self._stateful)
+            self.progress = Progress(old.step, config.record["first_position"], old.tokens, old.seconds)
+            self.model.step = self.progress.last_healthy_step = old.step
+        progress = self.progress
+        if not own and config.settings.hours:
+            progress.deadline = progress.seconds + 3600 * config.settings.hours
+        # The time of updates that a kill has lost is spent all the same.
+        self._clock.zero -= max(
+            [progress.seconds, *(line.get("seconds", 0) for line in read_metrics(self.folder))]
+        )
+        if config.record["launches"]:
+            self.log.event(self.step, "resume", "resumed", to_step=self.step)
+
+        with_retries(state, lambda: check_fast_paths(state, self.data.train))
+        self._clock.lap()
+        if not progress.start:
+            nan_guard.note_start(state, self.data.train, progress)
+        if not own:
+            self._save()
+        state.safe_to_save, self._saved_at = True, self._clock.seconds()
+        self.validate_if_due()
+        progress.stop_seconds = max(progress.stop_seconds, self._clock.lap())
+        self._aim()
+
+    def finish(self) -> None:
+        """Write final/, and name the command that comes next."""
+        state, progress, history = self.state, self.progress, on_main(lambda: whole_history(self.folder))
+        loss, damage = nan_guard.examine(state, self.data.train, progress)
+        if damage and self.step < self.recipe.max_steps:
+            raise UserError(f"the loop ended at step {self.step}, and {damage}.")
+        curves = [
+            [line[key] for line in history if line.get(key) is not None] for key in ("val_loss", "loss")
+        ]
+        curve = curves[0] if curves[0] and not self.data.is_sample else curves[1]
+        rise = loss - (progress.start or [0, loss])[1]
+        if rise > _WORSE_THAN_START * state.objective.loss_unit and not (curve and curve[-1] < curve[0]):
+            self.log.say(
+                f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "
+                "Use a lower --learning_rate, or none."
+            )
+        if progress.lr_cut != 1:
+            lr = self.recipe.learning_rate * progress.lr_cut
+            self.log.say(f"warning: the run got through only with its peak learning rate lowered to {lr:.2g}")
+
+        state.safe_to_save, final_step = False, self.step
+        overfitted = progress.validated == self.step and progress.best_step not in (None, self.step)
+        if state.objective.keep_best and overfitted and not self.data.is_sample:
+            best = self._healthy_checkpoint(progress.best_step or 0)
+            if best and step_of(best) == progress.best_step:
+                final_step = checkpoints.load_checkpoint(best, state, {}).step
+                self.log.say(
+                    f"final/ is step {final_step}, which had the best val_loss, {progress.best_val_loss:.4f}"
+                )
+        self._write_record(final_step=final_step)
         if on_main((self.folder / "final").exists):
-            aside = on_main(lambda: set_aside(self.folder / "final"))
+            aside = on_main(lambda: checkpoints.set_aside(self.folder / "final"))
             self.log.say(
                 f"warning: final/ did not match its checksums; set aside as {aside.name}, and rebuilt"
             )
-        save_final(self.folder, self.state, self.tokenizer)
-        if rank() == 0 and not self.state.config.lora:  # adapters go on needing their base
-            shutil.rmtree(self.folder / "start", ignore_errors=True)
+        checkpoints.save_final(self.folder, state)
         self.log.say(f"finished: {self.folder / 'final'}")
-        self.log.say(f"next: {command(script, model_flag, best)}")
+        self.log.say(f"next: {command(*state.objective.next_command, self.folder)}")
 
-    def save_after(self, error: Exception) -> None:
-        """On the way out. Ranks can save only if all of them met the error."""
-        if self.state.safe_to_save and (world_size() == 1 or isinstance(error, SharedError)):
+    def on_signal(self, number: int, _: object) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self._signal = number
+
+    def after_error(self, error: Exception) -> str:
+        """Save if that is safe, and log the way to go on. Ranks can save only if all met the error."""
+        safe = self.state.safe_to_save
+        if safe and self._saved_step != self.step and (world_size() == 1 or isinstance(error, SharedError)):
             with suppress(Exception):  # the disk may be the cause
-                self.checkpoints.save(self.progress)
+                self.progress.healthy = not self.progress.trouble  # the probe may be the cause too
+                self._save()
+        message = str(error) if isinstance(error, UserError) else f"{error!r}."
+        if isinstance(error, OSError):
+            message = f"{error.filename or self.folder}: {error.strerror or error}."
+        if safe or not isinstance(error, UserError):  # else, as in a rollback, it brings its own way out
+            saved = max(list_checkpoints(self.folder), default=0)
+            message += f" The run is saved at step {saved}." if saved else " No update was saved."
+            message += (
+                f" Once that is mended, continue with: {self._command('--resume', '--out_dir', self.folder)}"
+            )
+        with suppress(OSError):
+            (self.log.note if isinstance(error, UserError | OSError) else self.log.say)(f"error: {message}")
+        return message
+
+    def _open_log(self) -> None:
+        state, earlier = self.state, self.state.config.record["launches"]
+        launch, diff = this_launch(state.config, state.plan)
+        state.config = config = replace(
+            state.config, settings=replace(state.config.settings, out_dir=self.folder)
+        )
+        self._write_record(launches=[*earlier, launch], micro_batch=state.plan.batch_size, diverged=False)
+        if diff:
+            on_main(lambda: (self.folder / f"code_{launch['code']}.diff").write_bytes(diff))
+        if history := on_main(lambda: parents_history(self.folder, record_of(config))):
+            on_main(
+                lambda: (self.folder / EARLIER_METRICS).write_text(
+                    "".join(json.dumps(line) + "\n" for line in history)
+                )
+            )
+        lines = [
+            f"{launch['time']} {launch['command']}",
+            *self.data.summary,
+            *config.summary,
+            *state.plan.summary,
+        ]
+        if earlier and (code := earlier[-1].get("code", launch["code"])) != launch["code"]:
+            lines.append(f"the code has changed since the last launch, from {code} to {launch['code']}")
+        length = (
+            f"about {self.recipe.max_steps:,}" if self.recipe.most_steps else f"{self.recipe.max_steps:,}"
+        )
+        lines.append(f"run: {self.folder}, {length} steps, peak learning rate {self.recipe.learning_rate:g}")
+        for line in (*lines, *describe_optimizers(self.model, self.optimizers)):
+            self.log.say(line)
+        self.log.connect(config)
+
+    def _write_record(self, **changes: Any) -> None:
+        config = self.state.config = replace(self.state.config, record=self.state.config.record | changes)
+        on_main(self._held.check)
+        on_main(lambda: write_json(self.folder / "settings.json", record_of(config)))
+
+    def _aim(self) -> None:
+        self.state.config = replace(self.state.config, recipe=self._clock.aim(self.recipe, self.progress))
 
     def _due(self, interval: int) -> bool:
         return self.step % interval == 0 or self.step == self.recipe.max_steps
 
-    def _restore(self, up_to: int | None = None) -> None:
-        self.progress = self.checkpoints.restore(up_to)
-        self.model.step, self.model.rehearsal = self.step, False
-        for name in self.state.extras:
-            load_extra(self.folder, self.state, name, self.step, self.log)
-        if self.step == 0 or self.step != self.checkpoints.saved_step:  # the run's start
-            self.guard.note_start(self.progress)
-            self.checkpoints.save(self.progress)
+    def _save(self) -> None:
+        self._write_record()  # under --hours the length has changed
+        self.progress.seconds = self._clock.seconds()
+        try:
+            checkpoints.save_checkpoint(self.folder, self.state, self._stateful, self.progress)
+            self._saved_step = self.step
+        except NonFiniteError as error:  # the next updates will be skipped, and the run rolled back
+            self.log.say(f"warning: step {self.step}: {error}")
+        self._saved_at = self._clock.seconds()
+
+    def _load(self, checkpoint: Path) -> None:
+        self.progress = checkpoints.load_checkpoint(checkpoint, self.state, self._stateful)
+        self.progress.tokens = self.progress.tokens or self.step * self.state.config.update_tokens
+        self.model.step = self._saved_step = self.step
+
+    def _healthy_checkpoint(self, up_to: int) -> Path | None:
+        on_main(self._held.check)
+        return on_main(
+            lambda: checkpoints.healthy_checkpoint(self.folder, self.state.config.record["id"], up_to)
+        )
+
+    def _roll_back(self, cause: str) -> None:
+        self.state.safe_to_save, failed = False, self.progress
+        healthy = self._healthy_checkpoint(failed.last_healthy_step)
+        if (verdict := nan_guard.out_of_tries(self.state, failed, cause)) or not healthy:
+            self.log.draw()
+            self._write_record(diverged=True)
+            raise UserError(verdict or f"{cause}, and no healthy checkpoint is left. Start a new run.")
+        # Newest first: killed midway, the run gets here again.
+        for step, folder in reversed(on_main(lambda: list_checkpoints(self.folder)).items()):
+            if step > step_of(healthy):
+                on_main(partial(remove_folder, folder))
+        self._load(healthy)
+        self.progress = nan_guard.after_rollback(self.progress, failed)
+        self._aim()
+        message = f"{cause}; rolled back to step {self.step}, and going on from sequence {self.position:,}"
+        if self.lr_cut != failed.lr_cut:
+            message += (
+                f", with the peak learning rate lowered to {self.recipe.learning_rate * self.lr_cut:.2g}"
+            )
+        self.log.event(failed.step, "rollback", message, to_step=self.step)
+        self._clock.lap()
 
     def _stop(self) -> None:
-        self.report.close()
-        self.log.draw()
-        self.log.say(f"stopped, and saved at step {self.checkpoints.saved_step}.")
-        if branch := on_main(lambda: branch_point(self.folder, self.recipe.decay_start)):
-            start = step_of(branch)
+        self.log.say(f"stopped, and saved at step {self._saved_step}.")
+        if (branch := self._healthy_checkpoint(self.recipe.decay_start)) and (start := step_of(branch)):
             end = math.ceil(1.25 * start)
             if end - start < self.recipe.max_steps - self.step:  # else finishing is as quick
-                wrap_up = self.stopping.command("--continue_from", self.folder, "--max_steps", end)
+                wrap_up = self._command("--continue_from", self.folder, "--max_steps", end)
                 self.log.say(f"To wrap it up from step {start}, with a short decay:\n  {wrap_up}")
-        self.log.say(f"Continue with:\n  {self.stopping.resume_command()}")
-        self.stopping.exit()
+        self.log.say(f"Continue with:\n  {self._command('--resume', '--out_dir', self.folder)}")
+        raise Stopped(self._signal or signal.SIGTERM)
+
+    def _command(self, *arguments: object) -> str:
+        """This script, as it was launched. If `main` was called from Python, sys.argv is the caller's."""
+        config = self.state.config
+        script = (
+            sys.argv[0] if type(config.settings).__module__ == "__main__" else f"{config.record['kind']}.py"
+        )
+        ranks = os.environ.get("LOCAL_WORLD_SIZE", world_size())
+        launcher = f"torchrun --nproc_per_node {ranks}" if world_size() > 1 else "python"
+        return f"{launcher} {shell_line(script, *arguments)}"

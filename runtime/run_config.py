@@ -1,146 +1,137 @@
-"""From the settings, the data and any saved run to all that decides the result: a RunConfig."""
+"""Completing a run's config from its data: its place in that data, its intervals, and its identity."""
 
+import math
 from contextlib import suppress
-from dataclasses import fields, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import Any
 
 from cli import UserError, notice
+from corpus.mixing import Mix, Place, places_after
 from corpus.rows import Data
-from model import ModelConfig
-from runtime.continuing import continued_recipe, describe_place, parent_of, take_up_data
-from runtime.estimates import choose_intervals
-from runtime.resume import Parent, Saved, check_same_run
-from runtime.saved_run import SavedRun, read_saved_run
-from runtime.source import Source
-from runtime.time_budget import fit_to_hours
-from training.distributed import rank
-from training.locate import run_folder_of, step_of
-from training.lora import Lora
-from training.objective import Objective
-from training.recipe import default_recipe, layer_parameters, row_length
-from training.settings import TrainSettings
-from training.state import RunConfig
-from training.weights import weights_fingerprint
-
-__all__ = ["run_config"]
+from runtime.checkpoints import read_progress
+from runtime.older_formats import older_places
+from runtime.resume import refuse_differences
+from runtime.settings_file import read_record
+from training.config import RunConfig
+from training.distributed import on_main, rank
+from training.hardware import target_hardware, tokens_per_second
+from training.locate import run_folder_of
+from training.recipe import continued_recipe, layer_parameters
+from training.settings import as_json
+from training.validation import validated_indices
+from training.weights import is_damaged
 
 
-def run_config(
-    settings: TrainSettings,
-    saved: Saved,
-    source: Source | None,
-    shape: ModelConfig,
-    data: Data,
-    objective: Objective,
-    started: float,
-    lora: Lora | None = None,
-) -> RunConfig:
-    """`started` is the `time.monotonic()` from which --hours counts."""
-    length = row_length(settings, shape)
-    context = max(length, shape.max_position_embeddings)
-    shape = _saved_shape(saved) or replace(shape, max_position_embeddings=context)
-    position = take_up_data(saved, data)
-    weights = source.weights if source else None
-    source_fingerprint, parent, parent_fingerprint = _fingerprints(settings, saved, weights)
-
-    def with_length(settings: TrainSettings) -> RunConfig:
-        """--hours tries several."""
-        if isinstance(saved, SavedRun):  # a run keeps its recipe, whatever the defaults become
-            recipe = saved.recipe
-        elif isinstance(saved, Parent):
-            recipe = continued_recipe(settings, saved, len(data.train), position, objective.epochs)
-        else:
-            stage = "lora" if lora else "tune" if source else "pretrain"
-            recipe = default_recipe(
-                settings, stage, shape, len(data.train), objective.epochs, objective.learning_rate
-            )
-        config = RunConfig(
-            shape,
-            recipe,
-            settings.seed,
-            weights,
-            lora,
-            source_fingerprint=source_fingerprint,
-            parent=parent,
-            parent_fingerprint=parent_fingerprint,
-            first_step=step_of(parent) if parent else 0,
-            first_position=position,
-            eval_interval=settings.eval_interval,
-            save_interval=settings.save_interval,
-            sequences_per_row=max(1, data.train[0].inputs.size // length),
+def decide(config: RunConfig, data: Data, **decided: Any) -> RunConfig:
+    """Add what the script has `decided`: settings, shape, recipe and tokenizer. This is settings.json."""
+    config = replace(config, **decided)
+    length, record, mix = config.recipe.max_seq_len, dict(config.record), data.train
+    shape = replace(config.shape, max_position_embeddings=max(length, config.shape.max_position_embeddings))
+    config = replace(config, shape=shape, sequences_per_row=max(1, data.train[0].inputs.size // length))
+    lines = [f"starting from {config.source}"] if config.source and not config.settings.continue_from else []
+    if record["launches"]:
+        lines += _check_same_run(config, data)
+        if isinstance(mix, Mix):
+            mix.go_on_from([Place(*place) for place in record["identity"].get("sources", ())])
+    elif config.checkpoint:
+        position = record["first_position"] = _take_up_data(
+            config, data, read_progress(config.checkpoint).position
         )
-        return config if isinstance(saved, SavedRun) else choose_intervals(settings, config, data)
+        recipe = continued_recipe(config.settings, shape, data, config.recipe, config.first_step, position)
+        config = replace(config, recipe=recipe)
+        place = "its place in the data" if position else "its place in any of this data that it has read"
+        lines.append(f"continuing from {config.checkpoint}, with its optimizer state and {place}")
 
-    if settings.hours and not isinstance(saved, SavedRun):
-        config = fit_to_hours(settings, with_length, objective, data, position, started)
-    else:
-        config = with_length(settings)
-    lines = [*_origin(config, saved, data), *config.summary, *_advice(settings, config, data, saved)]
-    if isinstance(saved, SavedRun) and not settings.dry_run:
-        lines += check_same_run(saved, config, data)
-    if isinstance(saved, Parent):
-        config.check_source()
-    return replace(config, summary=tuple(lines))
-
-
-def _saved_shape(saved: Saved) -> ModelConfig | None:
-    """A run keeps its shape, whatever the presets become."""
-    run = saved.run if isinstance(saved, Parent) else saved
-    if run and run.identity["model"].keys() <= {field.name for field in fields(ModelConfig)}:
-        return ModelConfig(**run.identity["model"])
-    return None
+    identity = {"model": as_json(shape), "data": data.fingerprint, "files": data.files_fingerprint}
+    record["identity"] = (
+        record["identity"] | identity | ({"sources": mix.places} if isinstance(mix, Mix) else {})
+    )
+    config = replace(config, record=record, settings=replace(config.settings, **_intervals(config, data)))
+    return replace(config, finished=_is_finished(config), summary=(*lines, *_advice(config, data)))
 
 
-def _fingerprints(
-    settings: TrainSettings, saved: Saved, source: Path | None
-) -> tuple[str | None, Path | None, str | None]:
-    """That of the starting weights; and the checkpoint that the run continues, with its own."""
-    if isinstance(saved, Parent):
-        return saved.run.identity.get("weights"), saved.checkpoint, weights_fingerprint(saved.checkpoint)
-    if saved:
-        return saved.identity.get("weights"), *parent_of(saved)
-    if source and not settings.dry_run:  # which may have no weights
-        return weights_fingerprint(source), None, None
-    return None, None, None
+def _check_same_run(config: RunConfig, data: Data) -> list[str]:
+    """Refuse to resume with another model or other data. Returns any warning for the log."""
+    before, shape = config.record["identity"], as_json(config.shape)
+    if shape != shape | before["model"]:  # a field added since is no difference
+        refuse_differences(config.settings.out_dir, ["the model's shape has changed"])
+    if data.fingerprint == before["data"]:
+        return []
+    if not data.files_fingerprint or before["files"] not in (None, data.files_fingerprint):
+        refuse_differences(config.settings.out_dir, ["the data that it trains on has changed"])
+    return ["warning: the data now reads differently from when this run began, and the run goes on with that"]
 
 
-def _origin(config: RunConfig, saved: Saved, data: Data) -> list[str]:
-    if isinstance(saved, Parent):
-        place = describe_place(config.first_position, data)
-        return [f"continuing from {config.parent}, with its optimizer state and {place}"]
-    return [f"starting from {config.source}"] if config.source and not config.parent else []
+def _take_up_data(config: RunConfig, data: Data, position: int) -> int:
+    """Set each source to the place that the parent had reached, and return the position to begin at."""
+    parent, mix = config.record["identity"], data.train
+    unchanged = parent["data"] == data.fingerprint
+    if isinstance(mix, Mix):
+        places = [Place(*place) for place in parent.get("sources", ())]
+        places = places or older_places(parent, config.settings.seed, mix, unchanged)
+        unchanged &= [place.weight for place in places] == [place.weight for place in mix.places]
+        mix.go_on_from(places if unchanged else places_after(places, position))
+    return position if unchanged else 0
 
 
-def _advice(settings: TrainSettings, config: RunConfig, data: Data, saved: Saved) -> list[str]:
-    recipe, total = config.recipe, config.recipe.total_batch_size
-    if total >= 4096 and settings.was_typed("total_batch_size") and rank() == 0:
+def _intervals(config: RunConfig, data: Data) -> dict[str, int]:
+    """Chosen by arithmetic and recorded, so that where a rollback lands does not depend on the clock."""
+    settings, recipe = config.settings, config.recipe
+    usual = 250
+    if target_hardware(settings).device.type == "cuda":  # five minutes, so that stops take little of the time
+        speed = tokens_per_second(settings, config.shape, recipe.max_seq_len)
+        usual = max(usual, 50 * round(300 * speed / config.update_tokens / 50))
+    # A short run is validated ten times, or as few as two if that would take a tenth of its time.
+    held_out = sum(len(validated_indices(rows, recipe.max_seq_len)) for rows in data.validation.values())
+    count = min(10, max(2, 0.3 * recipe.max_steps * recipe.total_batch_size // max(1, held_out)))
+    return {
+        "eval_interval": settings.eval_interval or min(usual, max(10, math.ceil(recipe.max_steps / count))),
+        "save_interval": settings.save_interval or usual,
+    }
+
+
+def _is_finished(config: RunConfig) -> bool:
+    """If so, says how to go on from it. A dry run still gets its plan, and a damaged final/ is rebuilt."""
+    folder = config.settings.out_dir
+    if config.settings.dry_run or not (config.record["launches"] and (folder / "final").exists()):
+        return False
+    if on_main(lambda: is_damaged(folder / "final")):
+        return False
+    if rank() == 0:
+        print(
+            f"{folder} is finished, and was left as it is. To train further, pass --continue_from {folder} "
+            f"with a new length, or --init_from {folder} to fine-tune it, and another --out_dir."
+        )
+    return True
+
+
+def _advice(config: RunConfig, data: Data) -> list[str]:
+    recipe, total, lines = config.recipe, config.recipe.total_batch_size, []
+    if total >= 4096 and config.settings.was_typed("total_batch_size") and rank() == 0:
         notice(
             f"warning: --total_batch_size counts sequences, so each update takes {config.update_tokens:,} "
             f"tokens. If you meant {total:,} tokens, "
             f"pass --total_batch_size {max(1, total // recipe.max_seq_len)}."
         )
     if data.is_assumed:
-        tokens = recipe.max_steps * config.update_tokens
-        return [f"no data was read; this plan assumes {tokens:,} tokens of training"]
-
-    lines = []
-    if hasattr(data.train, "repeats"):
-        end = config.first_position + (recipe.max_steps - config.first_step) * total
+        return [f"no data was read; this plan assumes {recipe.max_steps * config.update_tokens:,} tokens"]
+    if recipe.most_steps and recipe.max_steps >= recipe.most_steps:
+        lines.append("--hours: the text may run out sooner. More text, or more --epochs, would use the time")
+    if isinstance(data.train, Mix):
+        end = config.record.get("first_position", 0) + (recipe.max_steps - config.first_step) * total
         lines += [f"{name} will be read {times:.2f} times" for name, times in data.train.repeats(end).items()]
     parameters, tokens = layer_parameters(config.shape), len(data.train) * recipe.max_seq_len
     if config.source is None and not data.is_sample and tokens < parameters:
         lines.append(
-            f"warning: too little text for this model: {tokens:,} tokens for about {parameters:,} "
-            "parameters in its layers, where 20 for each would use them well. "
-            "Bring more text, or use a smaller model"
+            f"warning: too little text for this model: {tokens:,} tokens for about {parameters:,} weights in "
+            "its layers, where 20 for each would use them well. Bring more text, or use a smaller model"
         )
-    if config.source and saved is None:
+    if config.source and not config.checkpoint:
         with suppress(UserError, OSError):
-            earlier = read_saved_run(run_folder_of(config.source))
-            if earlier and earlier.identity.get("data") == data.fingerprint:
+            earlier = read_record(folder := run_folder_of(config.source))
+            if earlier and earlier["identity"]["data"] == data.fingerprint:
                 lines.append(
-                    f"warning: {earlier.folder} was trained on this very data. --init_from reads it from the "
-                    "start, with a new optimizer and the learning rate for fine-tuning. "
-                    f"To go on, use --continue_from {earlier.folder}"
+                    f"warning: {folder} was trained on this very data, which --init_from reads from the "
+                    f"start, at the learning rate for fine-tuning. To go on, use --continue_from {folder}"
                 )
     return lines

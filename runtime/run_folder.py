@@ -5,16 +5,11 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from cli import UserError
-from runtime.code_version import code_diff
-from runtime.saved_run import SavedRun
-from storage import write_json
 from training.distributed import on_main, rank
 from training.locate import RUNS
 
@@ -22,55 +17,36 @@ _NOT_TO_OVERWRITE = "final checkpoints start reference train.log metrics.jsonl l
 
 
 class RunFolder:
-    def __init__(self, record: SavedRun) -> None:
-        self.path = record.folder
-        self.record = record
-        self._mark: bytes | None = None
-
-    def take_over(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._mark = uuid.uuid4().bytes
-        (self.path / ".owner").write_bytes(self._mark)
+        on_main(lambda: (path / ".owner").write_bytes(self._mark))
 
     def check(self) -> None:
         """That the folder is still ours: a lock is lost with its folder. Only rank 0 can tell."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            if rank() > 0 or self._mark is None or (self.path / ".owner").read_bytes() == self._mark:
+            if rank() > 0 or (self.path / ".owner").read_bytes() == self._mark:
                 return
         raise UserError(
             f"{self.path} was moved, deleted or taken by another run, so this one stops, and writes no more. "
             "If it was moved, continue it there with --resume --out_dir."
         )
 
-    def write_code_diff(self) -> None:
-        if diff := code_diff():
-            (self.path / f"code_{self.record.launches[-1]['code']}.diff").write_bytes(diff)
-
-    def write_record(self, **changes: Any) -> None:
-        self.record = replace(self.record, **changes)
-        on_main(self.check)
-        on_main(lambda: write_json(self.path / "settings.json", self.record.to_json()))
-
 
 @contextmanager
-def hold_folder(out_dir: Path | None, record: SavedRun) -> Iterator[RunFolder]:
+def hold_folder(out_dir: Path | None, kind: str) -> Iterator[RunFolder]:
     """Make the folder, a new one under out/ if none is named, and lock it."""
-    path = on_main(lambda: _adopt(out_dir) if out_dir else _new_folder(RUNS / record.kind))
-    folder = RunFolder(replace(record, folder=path))
+    path = on_main(lambda: _adopt(out_dir) if out_dir else _new_folder(RUNS / kind))
     with ExitStack() as stack:
         on_main(lambda: stack.enter_context(_locked(path)))
-        on_main(folder.take_over)
-        yield folder
+        yield RunFolder(path)
 
 
-def refuse_if_live(folder: Path | None) -> None:
+def refuse_if_live(folder: Path) -> None:
     """Before the slow part of starting up."""
-
-    def probe(folder: Path) -> None:
+    if not (folder / "final").exists():
         with _locked(folder):
             pass
-
-    if folder and (folder / "settings.json").exists() and not (folder / "final").exists():
-        on_main(lambda: probe(folder))
 
 
 def _new_folder(parent: Path) -> Path:

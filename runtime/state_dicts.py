@@ -1,5 +1,6 @@
 """Nested state on disk, such as an optimizer's: tensors in safetensors, and the rest in JSON."""
 
+import copy
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from cli import UserError
 from storage import read_json
@@ -16,7 +18,7 @@ _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
 
 def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
-    """Its outline, for JSON, and its tensors by their paths, such as `lm_head.weight:exp_avg`."""
+    """Its outline, for JSON, and its tensors by their paths, such as `0:state:3:exp_avg`."""
     tensors: dict[str, Tensor] = {}
 
     def outline(value: Any, path: str) -> Any:
@@ -53,8 +55,7 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
 def read_state(folder: Path, stem: str, present: Any, device: torch.device) -> Any:
     """What was saved of `present`. Its tensors are filled in place, where they are of the right kind."""
     outline, existing = flatten(present)
-    # A release saved no outline, as its optimizers' state always has the same.
-    if (folder / f"{stem}.json").exists():
+    if (folder / f"{stem}.json").exists():  # else it has the outline of the present state
         outline = read_json(folder / f"{stem}.json", "state")["state"]
     targets: dict[str, Tensor] = {}
 
@@ -79,3 +80,39 @@ def read_state(folder: Path, stem: str, present: Any, device: torch.device) -> A
     state = rebuild(outline)
     fill(targets, read_tensors(folder, stem, allow_infinite=True), folder)
     return state
+
+
+class OptimizerStates:
+    """The `state_dict` of each optimizer, less the options that its groups still have from the recipe.
+
+    Those are left to the recipe, which --continue_from may change.
+    """
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._first_groups = [copy.deepcopy(one.state_dict()["param_groups"]) for one in optimizers]
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        states = [optimizer.state_dict() for optimizer in self._optimizers]
+        for state, first_groups in zip(states, self._first_groups, strict=True):
+            state["param_groups"] = list(map(_changed, state["param_groups"], first_groups))
+        return states
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for optimizer, state, first_groups in zip(self._optimizers, states, self._first_groups, strict=True):
+            groups = [first | saved for first, saved in zip(first_groups, state["param_groups"], strict=True)]
+            optimizer.load_state_dict(state | {"param_groups": copy.deepcopy(groups)})
+            # torch has cast each tensor to its weight's dtype, which would spoil an integer or 16-bit state.
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for index, weight in enumerate(weights):
+                for key in optimizer.state.get(weight, {}).keys() & state["state"].get(index, {}).keys():
+                    optimizer.state[weight][key] = state["state"][index][key]
+
+
+def _changed(group: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """Some optimizers keep counts and estimates in their groups."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key != "params" and (isinstance(value, Tensor | list | dict) or value != first.get(key))
+    }

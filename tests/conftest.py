@@ -1,6 +1,5 @@
 import gc
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -49,25 +48,6 @@ def toy(tmp_path_factory):
     from toys import make_toys
 
     return make_toys(tmp_path_factory.mktemp("toy"))
-
-
-_TRACED = {}
-
-
-@pytest.fixture
-def plan_once(monkeypatch):
-    """For tests that are not about memory: tracing it is a third of a toy run."""
-    from runtime.memory import trace_memory
-
-    def traced(config, plan, objective, rows):
-        sizes = replace(config.recipe, max_steps=1, learning_rate=1.0)
-        packed = rows[0].positions is not None
-        key = repr((config.shape, sizes, config.lora, plan, objective.name, packed))
-        if key not in _TRACED:
-            _TRACED[key] = trace_memory(config, plan, objective, rows)
-        return _TRACED[key]
-
-    monkeypatch.setattr("runtime.micro_batch.trace_memory", traced)
 
 
 @pytest.fixture

@@ -37,9 +37,9 @@ def inject(only_rank=None, rows=4, **where):
             where[fault].remove(batch)
             raise torch.OutOfMemoryError("injected")
 
-    def faulty_get(self, position, size):
+    def faulty_get(self, indices, size):
         nonlocal batch
-        batch = position // rows
+        batch = indices.start // rows
         for name, number in (
             ("kill", signal.SIGKILL),
             ("sigterm", signal.SIGTERM),
@@ -52,7 +52,7 @@ def inject(only_rank=None, rows=4, **where):
             raise ZeroDivisionError("injected")
         if due("unreadable"):
             raise FileNotFoundError(2, "No such file or directory", "train_00000.bin")
-        return get(self, position, size)
+        return get(self, indices, size)
 
     def faulty_attention(self, *args):
         out = attend(self, *args)

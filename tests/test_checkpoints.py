@@ -13,7 +13,7 @@ from toys import assert_identical, checkpoints, events, final_weights, log, snap
 
 from training import weights
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 

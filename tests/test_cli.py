@@ -39,9 +39,9 @@ def test_a_closed_pipe_does_not_end_a_job():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_lets_a_job_clear_up(number):
+def test_a_signal_lets_a_job_clear_up_and_then_ends_it(number):
     default = {"preexec_fn": lambda: signal.signal(number, signal.SIG_DFL), "capture_output": True}
-    assert run("--signal", int(number), **default) == 128 + number and Path("unwound").exists()
+    assert run("--signal", int(number), **default) == -number and Path("unwound").exists()
 
 
 def test_an_ignored_sighup_stays_ignored():

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from faults import inject
 from scripts import ROOT, call
-from toys import series
+from toys import log, series
 
 import compare
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def test_compare_shows_what_differs_and_warns_of_what_is_not_comparable(toy, capsys):
@@ -26,3 +26,10 @@ def test_compare_shows_what_differs_and_warns_of_what_is_not_comparable(toy, cap
     call("compare", toy.base, ROOT / "tests/format_1/pretraining")
     said = capsys.readouterr()
     assert "not comparable" in said.err and "unfinished" in said.out
+
+
+def test_compare_shows_values_that_were_decided_and_not_typed(toy):
+    runs = [toy.train("pretrain", f"dim{dim}", "--dim", dim, "--n_layers", 1, steps=1) for dim in (16, 32)]
+    table = compare.main(compare.Settings(tuple(map(str, runs))))
+    assert list(table.tie_word_embeddings) == ["True", "False"] and list(table.adamw_factor) == ["4", "1"]
+    assert " tied embeddings" in log(runs[0]) and "untied embeddings" in log(runs[1])

@@ -13,10 +13,10 @@ from toys import COMMON, SHAPE, assert_identical, log, series
 
 import compare
 from corpus.mixing import Mix
+from runtime import nan_guard
 from runtime.curves import whole_history
-from runtime.nan_guard import NanGuard
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 PAIRS = ["--data", ROOT / "data/sample/pairs.jsonl", "--max_seq_len", 64, *COMMON, "--max_steps", 4]
 
 
@@ -122,7 +122,7 @@ def test_adapters_refuse_another_base_and_follow_a_moved_one(toy, other, way):
     shutil.copytree(toy.base / "final", "base")
     stopped(toy.command("lora", "first", "--init_from", "base", steps=8), at=3)
     Path("base").rename("moved")
-    with pytest.raises(SystemExit, match="base, which is gone.*--init_from"):
+    with pytest.raises(SystemExit, match="base is gone.*--init_from"):
         call("sft", *way.split())
     shutil.copytree(other / "final", "base")
     for flags in ([], ["--init_from", other]):
@@ -205,7 +205,7 @@ def test_a_run_resumes_from_any_directory(toy, how, monkeypatch, tmp_path):
         assert (project / folder / script / "final").exists()
 
 
-def test_lora_says_at_the_start_that_an_added_end_token_cannot_be_learnt(toy):
+def test_lora_is_refused_on_a_base_that_has_not_learnt_its_end_token(toy):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(toy.base / "final")
@@ -218,17 +218,30 @@ def test_lora_says_at_the_start_that_an_added_end_token_cannot_be_learnt(toy):
     model.resize_token_embeddings(len(tokenizer))
     model.save_pretrained("grown")
     tokenizer.save_pretrained("grown")
-    assert "never learnt its end token, <|im_end|>" in log(
+    with pytest.raises(SystemExit, match=r"never learnt its end token, <\|im_end\|>.*Leave out --lora_rank"):
         toy.train("lora", "a", "--init_from", "grown", steps=1)
+    assert (
+        not Path("a").exists() and (toy.train("sft", "b", "--init_from", "grown", steps=1) / "final").exists()
     )
-    assert "never learnt" not in log(toy.train("sft", "b", "--init_from", "grown", steps=1))
-    assert "never learnt" not in log(toy.train("lora", "c", steps=1))
 
 
-def test_a_rise_on_a_few_sequences_is_no_warning_while_the_validation_loss_falls(toy, monkeypatch):
-    monkeypatch.setattr(NanGuard, "_rise", lambda *_: 0.2)
+@pytest.fixture
+def probe_rises(monkeypatch):
+    """By 0.2 since the run's start, which is within the guard's margin."""
+    monkeypatch.setattr(nan_guard, "examine", lambda state, rows, progress: (progress.start[1] + 0.2, None))
+
+
+def test_a_rise_on_a_few_sequences_is_no_warning_while_the_validation_loss_falls(toy, probe_rises):
     run = toy.train("pretrain", "run")
     assert series(run, "val_loss")[12] < series(run, "val_loss")[0] and "ends worse" not in log(run)
+
+
+def test_a_continued_run_on_the_sample_is_not_said_to_end_worse_than_it_began(probe_rises, monkeypatch):
+    losses = iter(range(99))  # held-out loss only rises, as the sample is learnt by heart
+    monkeypatch.setattr("runtime.run.validate", lambda *_: {"val_loss": float(next(losses))})
+    call("pretrain", *SHAPE, "--max_steps", 20, "--out_dir", "first")
+    call("pretrain", "--continue_from", "first", "--max_steps", 12, "--out_dir", "second")
+    assert "finished" in log("second") and "ends worse" not in log("second")
 
 
 @pytest.mark.parametrize("seed", range(5))

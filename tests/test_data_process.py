@@ -201,7 +201,7 @@ def test_a_downloaded_set_validates_on_its_own_split_and_says_what_it_passed_ove
     assert re.search("held out.*validation-0.*\n.*passed over.*README.md.*test-0", capsys.readouterr().out)
 
 
-def test_the_tokenizer_sample_is_bounded_and_drawn_from_all_files(monkeypatch):
+def test_the_tokenizer_sample_is_bounded_and_drawn_all_gather_files(monkeypatch):
     samples = []
     monkeypatch.setattr(prepare, "_SAMPLE_BYTES", 100_000)
     monkeypatch.setattr(

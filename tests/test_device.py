@@ -3,9 +3,8 @@
 import pytest
 import torch
 from faults import inject
-from toys import AnswerRows, accumulate, final_weights, one_update, random_model, series, toy_state
+from toys import AnswerRows, accumulate, final_weights, one_update, random_model, series, toy_state, trained
 
-from runtime.memory import Tracker
 from training import devices
 
 DEVICE = devices.pick_device()
@@ -14,7 +13,7 @@ ROWS = AnswerRows([5, 32, 1, 9, 9, 2, 20, 3])
 
 def flat_gradient(state):
     loss = accumulate(state, ROWS).loss
-    return loss, torch.cat([weight.grad.flatten() for weight in state.trained.values()])
+    return loss, torch.cat([weight.grad.flatten() for weight in trained(state).values()])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -54,9 +53,9 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_gives_the_same_update
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
     else:
-        with Tracker([], limit=8 * 2**20):  # a CPU does not run out of memory as a GPU does
+        with inject(oom_backward=[0, 0]):  # a CPU does not run out of memory as a GPU does
             result = one_update(tight, ROWS, 0, 1e-3)
-    assert result.retries and tight.plan.batch_size < count
+    assert tight.events and tight.plan.batch_size < count
     assert (result.loss, result.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=1e-3)
 
 

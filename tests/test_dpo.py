@@ -140,12 +140,13 @@ def test_a_killed_run_resumes_exactly_with_its_starting_model_gone(toy, whole):
     assert_identical(whole, "cut")
 
 
-def test_a_stopped_lora_run_resumes_exactly_and_scores_no_reference_again(toy):
+def test_a_stopped_lora_run_resumes_exactly_and_scores_no_reference_again(toy, monkeypatch):
+    whole = train(toy, "whole", *LORA, steps=4)
     with inject(sigterm=[1]), pytest.raises(SystemExit):
         train(toy, "cut", *LORA, steps=4)
+    monkeypatch.setattr("training.reference._score_split", lambda *_: pytest.fail("scored again"))
     call("dpo", "--resume", "--out_dir", "cut")
-    assert_identical(train(toy, "whole", *LORA, steps=4), "cut")
-    assert Path("cut/train.log").read_text("utf-8").count("computing the reference") == 1
+    assert_identical(whole, "cut")
 
 
 def test_a_damaged_reference_is_made_again_from_the_starting_model_alone(toy, whole):
@@ -155,7 +156,7 @@ def test_a_damaged_reference_is_made_again_from_the_starting_model_alone(toy, wh
     path = Path("cut/reference/reference.safetensors")
     path.write_bytes(path.read_bytes()[:-8] + bytes(8))
     Path("source").rename("moved")
-    with pytest.raises(SystemExit, match="reference is damaged or missing.*--init_from"):
+    with pytest.raises(SystemExit, match="source is gone.*--init_from"):
         call("dpo", "--resume", "--out_dir", "cut")
     call("dpo", "--resume", "--out_dir", "cut", "--init_from", "moved")
     assert_identical(whole, "cut")
@@ -249,7 +250,7 @@ def test_refusals(toy, flags, message):
     assert not Path("run").exists()
 
 
-def test_a_dry_run_traces_the_step_with_no_model_or_data(capsys):
+def test_a_dry_run_plans_the_step_with_no_model_or_data(capsys):
     call("dpo", "--dry_run", "--preset", "tiny", "--memory_gb", 24, "--total_batch_size", 4)
     printed = capsys.readouterr().out
     assert "2 x 4 sequences" in printed and "peak memory" in printed and "warning" not in printed

@@ -7,7 +7,7 @@ import pytest
 from faults import interrupt
 from scripts import call
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def test_a_dry_run_tells_the_whole_plan_and_reads_the_data(toy, capsys):

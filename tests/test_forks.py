@@ -1,8 +1,6 @@
 """The patches of docs/forking.md, each applied to a copy of the source."""
 
-import importlib
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -52,13 +50,10 @@ def patched_copy(name):
 
 
 @pytest.mark.parametrize("name", PATCHES)
-def test_a_patch_is_in_the_guide_applies_touches_one_file_and_imports_only_public_names(name):
+def test_a_patch_is_in_the_guide_applies_and_touches_one_file(name):
     patch = PATCHES[name].read_text("utf-8")
     assert f"(patches/{name}.diff)" in (ROOT / "docs/forking.md").read_text("utf-8")
     assert patched_copy(name).exists() and patch.count("\n+++ ") == 1
-    for module, names in re.findall(r"^\+from (\S+) import (\w.*)", patch, re.M):
-        if (ROOT / f"{module.replace('.', '/')}.py").exists():
-            assert set(names.split(", ")) <= set(importlib.import_module(module).__all__)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +83,6 @@ def test_a_one_file_edit_trains_resumes_bit_for_bit_and_chats(toy, name, no_curv
     assert series("whole", "val_loss")[8] != series(stock, "val_loss")[8]  # or it reads as a null result
     assert name not in TERMS or min(series("whole", name).values()) > 0
     assert json.loads(Path("tuned/final/config.json").read_bytes())["model_type"] == "llama"
-    assert ("cannot be traced" in done.stdout) == (name == "experts")
     assert Path("exported").exists() == (name not in MODEL_FIELDS)
     if name in MODEL_FIELDS:
         from transformers import AutoModelForCausalLM

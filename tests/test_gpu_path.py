@@ -3,30 +3,31 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from toys import random_model, toy_config
+from stand_in import DEVICE, stand_in
+from toys import RandomRows, one_update, random_model, run_config, started, toy_config
 
 import model
 import pretrain
 import sft
-from benchmarks.ours import Ours, RandomRows
-from benchmarks.stand_in import DEVICE, stand_in
 from inference.generation import Generator, Sampling
 from inference.scoring import summed_loss
 from training import loss
 from training.batches import collate
-from training.state import Plan
+from training.config import Plan, Recipe
 
 KINDS = {"pretraining": (False, None), "packed SFT": (True, None), "LoRA": (True, 4)}
 
 
 def noted_update(kind, major=8, dtype=torch.bfloat16, compile=True, **plan):
-    """The notes of one update of two micro-batches, by the script's own loop."""
+    """The notes of one update of two micro-batches, by the script's own step."""
     packed, lora_rank = KINDS[kind]
     with stand_in(major) as gpu:
-        plan = Plan(DEVICE, dtype, 2, compile=compile, **plan)
-        run = Ours(toy_config(), RandomRows(101, 32, packed), 4, plan, lora_rank)
+        config = run_config(toy_config(), Recipe(32, 4, 10, "muon", 1e-2), lora_rank=lora_rank)
+        state = started(config, Plan(DEVICE, dtype, 2, compile=compile, **plan))
         gpu.operations, gpu.syncs = [], []
-        run()
+        one_update(
+            state, RandomRows(101, 32, packed), 0, 1e-2, (sft if packed else pretrain).forward_backward
+        )
     assert any(operation.optimizer for operation in gpu.operations)
     return gpu
 
@@ -35,6 +36,13 @@ def noted_update(kind, major=8, dtype=torch.bfloat16, compile=True, **plan):
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_update_stays_on_the_gpu_and_waits_for_it_once(kind, options):
     assert noted_update(kind, **options).syncs == ["a copy to the CPU"]
+
+
+def test_an_update_through_varlen_attn_waits_once_too(monkeypatch):
+    monkeypatch.setattr(
+        model, "varlen_attn", lambda q, k, v, bounds, *_, **__: q + k + v + bounds[0], raising=False
+    )
+    assert noted_update("packed SFT", varlen=True).syncs == ["a copy to the CPU"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -63,18 +71,6 @@ def test_the_stand_in_notices_a_second_host_sync(kind, wait, monkeypatch):
 
     monkeypatch.setattr(script, "forward_backward", waiting)
     assert len(noted_update(kind).syncs) == 3
-
-
-def test_the_stand_in_counts_launches_bytes_and_flops_as_by_hand():
-    a, b = torch.empty(3, 8, 16, device=DEVICE), torch.empty(3, 16, 16, device=DEVICE)
-    small, large = [torch.empty(4, device=DEVICE)] * 111, [torch.empty(641, 65536, device=DEVICE)]
-    with stand_in() as gpu:
-        torch.baddbmm(a, a, b).view(-1)
-        torch._foreach_mul_(small, 2)
-        torch._foreach_mul_(large, 2)
-    copy, product, *rest = gpu.operations
-    assert (copy.bytes, product.flops) == (2 * a.nbytes, 2 * 3 * 8 * 16 * 16)
-    assert [operation.launches for operation in rest] == [2, 3]
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,21 @@
 import importlib
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from scripts import ROOT
-from toys import CPU, OBJECTIVE, toy_config, toy_rows, toy_state
+from toys import CPU, run_config, toy_config, toy_data, toy_state
 
 import pretrain
 from cli import UserError
 from runtime import nan_guard
-from runtime.micro_batch import choose_micro_batch
+from runtime.checkpoints import Progress
+from runtime.plan import choose_plan
 from training import devices
+from training.config import Plan
 from training.recipe import Recipe
-from training.state import Plan, RunConfig
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
@@ -84,7 +86,7 @@ def test_bf16_is_advised_only_on_a_gpu_that_has_it(capability, advice, machine):
     diverged = toy_state()
     diverged.plan = Plan(torch.device("cuda"), torch.float16, 1)
     machine(capability=capability)
-    verdict = nan_guard.out_of_tries(nan_guard.Progress(rollbacks=99), "NaN", diverged)
+    verdict = nan_guard.out_of_tries(diverged, Progress(rollbacks=99), "NaN")
     assert re.findall(r"--dtype (\w+)", verdict) == [advice]
 
 
@@ -110,14 +112,14 @@ def gpu_of_24_gib(monkeypatch):
     }
     for name, function in reports.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr("runtime.hardware.pick_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("training.hardware.pick_device", lambda name: torch.device("cuda", 0))
     return fractions
 
 
 @pytest.mark.parametrize("memory_gb, usable", [(None, "14.0"), (12, "4.00")])
 def test_tensors_already_on_the_gpu_do_not_count_as_free(gpu_of_24_gib, memory_gb, usable):
-    config = RunConfig(toy_config(), Recipe(32, 4, 1, "muon", 1.0))
-    plan = choose_micro_batch(pretrain.Settings(memory_gb=memory_gb), config, OBJECTIVE, toy_rows())
+    config = run_config(toy_config(), Recipe(32, 4, 1, "muon", 1.0), memory_gb=memory_gb)
+    plan = choose_plan(config, toy_data())
     assert plan.summary[-1].endswith(f"{usable} GiB usable)")
 
 
@@ -127,3 +129,25 @@ def test_a_run_may_not_spill_out_of_the_gpus_memory(gpu_of_24_gib, own_cap, cap)
     with devices.cap_memory(torch.device("cuda", 0)):
         assert gpu_of_24_gib[-1] == pytest.approx(cap)
     assert gpu_of_24_gib[-1] == own_cap
+
+
+def test_a_gpu_that_torch_cannot_use_refuses_real_data_unless_the_cpu_is_asked_for(toy, machine, no_curves):
+    machine(built=False)
+    with pytest.raises(SystemExit, match="Install a CUDA build.*--device cpu"):
+        toy.train("pretrain", "run", "--device", "auto")
+    assert not Path("run").exists() and (toy.train("pretrain", "run", steps=1) / "final").exists()
+    assert (pretrain.main(pretrain.Settings(dim=32, n_layers=1, max_steps=1)) / "final").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, varlen",
+    [
+        ({"gpu": "3090"}, True),
+        ({"gpu": "T4"}, False),
+        ({"gpu": "3090", "dtype": "float32"}, False),
+        ({}, False),
+    ],
+)
+def test_varlen_attn_is_used_only_where_flash_attention_runs(flags, varlen):
+    config = run_config(toy_config(), Recipe(32, 4, 1, "muon", 1.0), dry_run=True, device="cpu", **flags)
+    assert choose_plan(config, toy_data(packed=True)).varlen == (varlen and torch.__version__ >= "2.10")

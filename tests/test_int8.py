@@ -1,7 +1,6 @@
 """--int8. Whether it is faster is for benchmarks/ to say."""
 
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -52,7 +51,6 @@ def test_a_run_follows_the_ordinary_one_and_validates_what_it_saves(toy, kind, f
     plain, run = toy.train(kind, "plain", *flags, steps=6), toy.train(kind, "run", "--int8", *flags, steps=6)
     assert series(run, "val_loss")[0] == series(plain, "val_loss")[0]
     assert series(plain, "loss") != series(run, "loss") == pytest.approx(series(plain, "loss"), abs=0.02)
-    assert re.search(r"--int8: one layer runs at [\d.]+x", log(run)) and "cannot be traced" not in log(run)
     assert json.loads((run / "final/config.json").read_bytes())["model_type"] == "llama"
 
 
@@ -72,20 +70,9 @@ def test_a_killed_run_resumes_bit_for_bit_or_goes_on_without_it(toy, products):
 def test_a_wrong_result_stops_the_run_before_it_begins(toy, monkeypatch):
     product = torchao.scaled_int8_mm
     monkeypatch.setattr(torchao, "scaled_int8_mm", lambda *args: product(*args) / 2)
-    with pytest.raises(SystemExit, match="--int8 gives a wrong result here"):
+    with pytest.raises(SystemExit, match="--int8 differs from"):
         toy.train("pretrain", "run", "--int8")
-    assert not Path("run").exists()
-
-
-@pytest.mark.parametrize(
-    "seconds, said", [([3, 2], "\n--int8: one layer runs at 1.50x"), ([2, 2], "warning: --int8.*1.00x")]
-)
-def test_no_gain_gets_a_warning(toy, seconds, said, monkeypatch):
-    from runtime import int8_check
-
-    timed, seconds = int8_check._timed_pass, iter(seconds)
-    monkeypatch.setattr(int8_check, "_timed_pass", lambda *args: (timed(*args)[0], next(seconds)))
-    assert re.search(said, log(toy.train("pretrain", "run", "--int8", steps=1)))
+    assert not list(Path("run").glob("checkpoints/*"))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +85,7 @@ def test_no_gain_gets_a_warning(toy, seconds, said, monkeypatch):
     ],
 )
 def test_what_it_does_not_work_with_is_refused_by_name(command, named):
-    with pytest.raises(SystemExit, match=f"--int8 does not work with {named}"):
+    with pytest.raises(SystemExit, match=f"--int8 does not work with .*{named}"):
         call(*command.split(), "--int8", "--dry_run", "--preset", "tiny")
 
 

@@ -1,6 +1,7 @@
 """Who may import what."""
 
 import ast
+from graphlib import TopologicalSorter
 
 import pytest
 from scripts import ROOT
@@ -99,3 +100,13 @@ def test_imports_go_down_the_layers():
 )
 def test_each_rule_notices_a_breach(rule, module, text):
     assert breaches(rule, {module: text})
+
+
+def test_there_is_no_import_circle():
+    def imported(module):
+        names = names_used(module, SOURCE[module])
+        return {other for other in SOURCE for name in names if f"{name}.".startswith(f"{other}.")} - {module}
+
+    assert len(list(TopologicalSorter({name: imported(name) for name in SOURCE}).static_order())) == len(
+        SOURCE
+    )

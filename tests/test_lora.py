@@ -9,21 +9,20 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scripts import call
-from toys import CPU, final_weights, series, started, toy_config
+from toys import CPU, final_weights, run_config, series, started, toy_config, trained
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from cli import UserError
+from training.config import Plan
 from training.locate import find_model
-from training.lora import Lora
 from training.recipe import Recipe
-from training.state import Plan, RunConfig
 from training.weights import load_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def lora_state(dtype):
-    config = RunConfig(toy_config(), Recipe(32, 4, 1, "adamw", 1.0), lora=Lora(4))
+    config = run_config(toy_config(), Recipe(32, 4, 1, "adamw", 1.0), lora_rank=4)
     return started(config, Plan(CPU, dtype, 4))
 
 
@@ -39,8 +38,8 @@ def test_lora_logits_and_gradients_match_peft():
         for name, weight in theirs.named_parameters()
         if weight.requires_grad
     }
-    assert adapters.keys() == ours.trained.keys()
-    for name, weight in ours.trained.items():
+    assert adapters.keys() == trained(ours).keys()
+    for name, weight in trained(ours).items():
         adapters[name].data.copy_(weight.data.normal_(std=0.1))
     ids = torch.randint(101, (2, 40))
     logits, expected = ours.model(ids), theirs(ids).logits
@@ -48,7 +47,7 @@ def test_lora_logits_and_gradients_match_peft():
     for output in (logits, expected):
         output.square().mean().backward()
     torch.testing.assert_close(
-        *({name: w.grad for name, w in side.items()} for side in (ours.trained, adapters))
+        *({name: w.grad for name, w in side.items()} for side in (trained(ours), adapters))
     )
 
 
@@ -64,7 +63,8 @@ def test_lora_checkpoints_hold_adapters_and_final_is_the_merged_model(toy, dtype
     run = toy.train("lora", "run", "--init_from", "base", "--dtype", dtype, "--eval_interval", 1, steps=6)
     checkpoint, losses = run / "checkpoints/step_000006", series(run, "val_loss")
     assert losses[6] < losses[1] and not (checkpoint / "model.safetensors").exists()
-    assert all(".lora_" in name for file in checkpoint.glob("*.safetensors") for name in load_file(file))
+    adapters, state = (load_file(checkpoint / f"{name}.safetensors") for name in ("adapter", "optimizer"))
+    assert all(".lora_" in name for name in adapters) and len(state) == len(adapters)
     assert final_weights(run).keys() == final_weights(toy.base).keys()
     ids, tolerance = torch.randint(1024, (1, 30)), 1e-4 if dtype == "float32" else 0.05
     merged = AutoModelForCausalLM.from_pretrained(run / "final")(ids).logits

@@ -4,34 +4,26 @@ from functools import partial
 
 import pytest
 import torch
-from toys import CPU, OBJECTIVE, AnswerRows, accumulate, toy_config, toy_rows, toy_state
+from stand_in import DEVICE, stand_in
+from toys import CPU, AnswerRows, accumulate, run_config, started, toy_config, toy_data, toy_state
 
 import dpo
 import pretrain
 import sft
-from benchmarks.stand_in import DEVICE, stand_in
 from cli import UserError
-from corpus.rows import assumed_data
-from runtime.memory import trace_memory
-from runtime.micro_batch import choose_micro_batch
+from runtime.memory import count_memory, planned_peak
+from runtime.plan import choose_plan
 from training import devices, step
-from training.batches import largest_batch
-from training.lora import Lora
+from training.batches import collate
+from training.config import Plan, Recipe
 from training.loss import CHUNKING
-from training.objective import Objective
-from training.pairs import made_up_pair, with_pair_batches
-from training.recipe import Recipe
-from training.state import Plan, RunConfig, build_state
+from training.pairs import collate_pairs, made_up_pair
 
 MPS = torch.device("mps")
-SCRIPTS = {  # the step, its rows and any adapters
-    "pretrain": (pretrain.forward_backward, toy_rows(), None),
-    "sft": (sft.forward_backward, toy_rows(packed=True), Lora(4)),
-    "dpo": (
-        partial(dpo.forward_backward, beta=0.1),
-        with_pair_batches(assumed_data(made_up_pair(32), 1)).train,
-        None,
-    ),
+SCRIPTS = {  # the step, a micro-batch and any adapters' rank
+    "pretrain": (pretrain.forward_backward, collate([toy_data().train[0]] * 2), None),
+    "sft": (sft.forward_backward, collate([toy_data(packed=True).train[0]] * 2), 4),
+    "dpo": (partial(dpo.forward_backward, beta=0.1), collate_pairs([made_up_pair(32)] * 2), None),
 }
 
 
@@ -45,8 +37,8 @@ def mac(monkeypatch):
 
 def test_it_is_taken_only_on_request_and_planned_for(mac):
     assert devices.pick_device("auto").type != "mps"
-    config = RunConfig(toy_config(), Recipe(32, 8, 10, "muon", 1e-2))
-    plan = choose_micro_batch(pretrain.Settings(device="mps"), config, OBJECTIVE, toy_rows())
+    config = run_config(toy_config(), Recipe(32, 8, 10, "muon", 1e-2), device="mps")
+    plan = choose_plan(config, toy_data())
     assert plan == Plan(MPS, torch.float32, 8) and plan.summary[-1].endswith("(of 10.0 GiB usable)")
 
 
@@ -62,12 +54,12 @@ def test_what_it_lacks_is_named(lacking, mac, monkeypatch):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_an_update_needs_no_float64_foreach_kernel_or_strided_output_on_the_device(script, monkeypatch):
-    forward_backward, rows, lora = SCRIPTS[script]
-    config = RunConfig(toy_config(), Recipe(32, 2, 10, "muon", 1e-2), lora=lora)
+    forward_backward, batch, lora_rank = SCRIPTS[script]
+    config = run_config(toy_config(), Recipe(32, 2, 10, "muon", 1e-2), lora_rank=lora_rank)
     with stand_in() as gpu, monkeypatch.context() as patch:
         patch.setattr("torch.utils._foreach_utils._get_foreach_kernels_supported_devices", list)
-        state = build_state(config, Plan(DEVICE, torch.float32, 2), Objective(script, forward_backward))
-        step.run_passes(state, [largest_batch(rows, 2)], step.StepResult(0), forward_backward)
+        state = started(config, Plan(DEVICE, torch.float32, 2))
+        step.run_passes(state, [batch], 0, forward_backward)
         step.optimizer_step(state.optimizers, 1e-2)
     dtypes = {dtype for operation in gpu.operations for _, dtype in operation.outputs}
     assert torch.float32 in dtypes and torch.float64 not in dtypes
@@ -77,11 +69,9 @@ def test_an_update_needs_no_float64_foreach_kernel_or_strided_output_on_the_devi
 
 def test_the_plan_counts_the_attention_scores_that_it_keeps():
     shape, length = toy_config(), 512
-    config = RunConfig(shape, Recipe(length, 1, 10, "muon", 1e-2))
-    fused, plain = (
-        trace_memory(config, Plan(device, torch.float32, 1), OBJECTIVE, toy_rows(length)).peak
-        for device in (CPU, MPS)
-    )
+    config = run_config(shape, Recipe(length, 1, 10, "muon", 1e-2))
+    plans = [Plan(device, torch.float32, 1) for device in (CPU, MPS)]
+    fused, plain = (planned_peak(config, plan, count_memory(config, plan), False) for plan in plans)
     assert plain - fused > 4 * shape.num_hidden_layers * shape.num_attention_heads * length**2
 
 
@@ -91,5 +81,5 @@ def test_its_way_of_running_out_of_memory_is_recognised():
             raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
         return sft.forward_backward(model, batch, scale)
 
-    result = accumulate(toy_state(), AnswerRows([5]), 0, cramped)
-    assert result.finite and [event for event, _ in result.retries] == ["out_of_memory"] * 2
+    result = accumulate(state := toy_state(), AnswerRows([5]), 0, cramped)
+    assert result.finite and [event for event, _ in state.events] == ["out_of_memory"] * 2

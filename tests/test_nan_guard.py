@@ -14,11 +14,11 @@ from toys import CPU, AnswerRows, assert_identical, checkpoints, events, log, se
 
 import sft
 from runtime import nan_guard
-from training.step import StepResult
-from training.validation import evaluate_rows
+from runtime.checkpoints import Progress
+from training.step import Update
 from training.weights import load_model
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 
@@ -74,7 +74,7 @@ def test_the_start_counts_as_healthy_and_a_second_rollback_lowers_the_rate(toy):
 def test_timed_saves_do_not_change_where_a_rollback_lands(toy, monkeypatch):
     with inject(blow_up=[8]):
         calm = toy.train("pretrain", "calm", "--save_interval", 5, steps=25)
-        monkeypatch.setattr("runtime.checkpoints.SAVE_SECONDS", 0)
+        monkeypatch.setattr("runtime.run.SAVE_SECONDS", 0)
         busy = toy.train("pretrain", "busy", "--save_interval", 5, steps=25)
     assert events(busy, "rollback")[0]["to_step"] == 5 and {23, 24} < set(checkpoints(busy))
     assert_identical(calm, busy)
@@ -108,18 +108,27 @@ def test_damage_in_the_very_last_update_is_caught(toy):
 
 
 def test_harder_data_is_not_mistaken_for_divergence():
-    state, rows, progress = toy_state(rows=1), AnswerRows([9]), nan_guard.Progress()
-    sums, targets = evaluate_rows(state, rows, range(1))
-    guard = nan_guard.NanGuard(state, rows)
+    state, rows, progress = toy_state(rows=1), AnswerRows([9]), Progress()
+    nan_guard.note_start(state, rows, progress)
     for index, extra in enumerate([0] + [5] * 40):
-        result = StepResult(index, 0.0, sums["loss"] / targets + extra, 1.0, targets)
-        nan_guard.advance(progress, result, 1)
-        assert guard.find_divergence(progress, result) is None
+        update = Update(index, progress.start[1] + extra, 1.0, 9)
+        nan_guard.watch(progress, update, 1.0)
+        assert nan_guard.find_divergence(state, rows, progress, update) is None
     assert progress.trouble == 0
 
 
+def test_after_a_rollback_the_data_goes_on(toy, monkeypatch):
+    positions, accumulate = [], sft.accumulate_gradients
+    monkeypatch.setattr(
+        sft, "accumulate_gradients", lambda run, step: positions.append(run.position) or accumulate(run, step)
+    )
+    with inject(nan_output=range(2, 6)):
+        run = toy.train("sft", "run", steps=8)
+    assert events(run, "rollback")[0]["to_step"] == 0 and positions == list(range(0, 4 * (6 + 8), 4))
+
+
 def test_fp16_back_off_is_not_divergence(toy, monkeypatch):
-    monkeypatch.setattr("training.state._FIRST_LOSS_SCALE", 2.0**40)
+    monkeypatch.setattr("training.build._FIRST_LOSS_SCALE", 2.0**40)
     run = toy.train("pretrain", "run", "--dtype", "float16", steps=4)
     assert len(events(run, "loss_scale")) > 12 and not events(run, "skip") + events(run, "rollback")
     assert list(series(run, "loss")) == [1, 2, 3, 4] and not (run / "nonfinite.json").exists()

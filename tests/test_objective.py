@@ -7,13 +7,12 @@ import pytest
 import torch
 from faults import interrupt
 from scripts import ROOT, call
-from toys import assert_identical, log, recorded
+from toys import assert_identical, log, recorded, series
 
 import pretrain
-from training.batches import Loader
 from training.step import autocast
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 @pytest.mark.parametrize("script", ["pretrain", "sft", "dpo"])
@@ -42,28 +41,25 @@ def test_autocast_works_inside_train(toy, dtype, monkeypatch):
     assert seen == [getattr(torch, dtype)]
 
 
-def test_a_batch_that_grows_in_the_recipe_alone_is_refused_and_works_with_its_loader(toy, monkeypatch):
+def test_a_batch_may_grow_during_a_run(toy, monkeypatch):
     train = pretrain.train
 
-    def doubled(run, with_loader):
-        total = 2 * run.recipe.total_batch_size
-        run.state.config = replace(run.state.config, recipe=replace(run.recipe, total_batch_size=total))
-        if with_loader:
-            run.loader = Loader(run.data.train, total, run.state.plan.device)
+    def doubled(run):
+        run.state.config = replace(run.state.config, recipe=replace(run.recipe, total_batch_size=8))
         train(run)
-        assert run.position == 2 * total
+        assert run.position == 16
 
-    monkeypatch.setattr(pretrain, "train", lambda run: doubled(run, with_loader=False))
-    with pytest.raises(SystemExit, match="Replace run.loader too"):
-        toy.train("pretrain", "refused", steps=2)
-    monkeypatch.setattr(pretrain, "train", lambda run: doubled(run, with_loader=True))
-    toy.train("pretrain", "run", steps=2)
+    expected = toy.train("pretrain", "whole", "--total_batch_size", 8, steps=2)
+    monkeypatch.setattr(pretrain, "train", doubled)
+    assert series(toy.train("pretrain", "run", steps=2), "loss")[1] == pytest.approx(
+        series(expected, "loss")[1]
+    )
 
 
 @pytest.mark.parametrize("edited", [False, True])
 def test_a_resume_says_when_the_code_has_changed(toy, edited, monkeypatch):
     interrupt(toy, "pretrain", "run")
     if edited:
-        monkeypatch.setattr("runtime.code_version._fingerprint", lambda settings: "edited")
+        monkeypatch.setattr("runtime.settings_file._imported_files", lambda: [ROOT / "model.py"])
     call("pretrain", "--resume", "--out_dir", "run")
     assert ("the code has changed since the last launch" in log("run")) == edited

@@ -4,13 +4,13 @@ import copy
 
 import pytest
 import torch
-from toys import CPU, started, toy_config, toy_state
+from toys import CPU, run_config, started, toy_config, toy_data, toy_state, trained
 
 import pretrain
 from training import recipe
-from training.optimizer import build_optimizers
+from training.config import Plan
+from training.optimizer import OPTIMIZERS
 from training.recipe import Recipe
-from training.state import Plan, RunConfig
 from training.step import optimizer_step
 
 
@@ -42,7 +42,7 @@ def test_muon_takes_a_stack_as_its_matrices_and_leaves_a_weight_without_a_gradie
     for matrix, gradient in zip(apart, stack.grad, strict=True):
         matrix.grad = gradient.clone()
     weights = {f"model.layers.{index}.mlp.w": weight for index, weight in enumerate([stack, idle, *apart])}
-    (muon,) = build_optimizers(weights, Recipe(8, 1, 10, "muon", 0.1), torch.float32)
+    (muon,) = OPTIMIZERS["muon"](weights, Recipe(8, 1, 10, "muon", 0.1), torch.float32)
     optimizer_step([muon], 0.1)
     torch.testing.assert_close(stack, torch.stack(apart))
     assert torch.equal(idle, before)
@@ -51,12 +51,12 @@ def test_muon_takes_a_stack_as_its_matrices_and_leaves_a_weight_without_a_gradie
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_weight_decay_shrinks_embeddings_and_matrices_alike_and_spares_norms(optimizer):
     config = toy_config(tie_word_embeddings=False)
-    settings = pretrain.Settings(max_seq_len=1024, optimizer=optimizer)
-    chosen = recipe.default_recipe(settings, "pretrain", config, 1000, 1)
-    state = started(RunConfig(config, chosen), Plan(CPU, torch.float32, 1))
-    before = {name: weight.detach().clone() for name, weight in state.trained.items()}
-    for weight in state.trained.values():
+    settings = pretrain.Settings(max_seq_len=1024, optimizer=optimizer, weight_decay=0.1)
+    chosen = recipe.pretraining_recipe(settings, config, toy_data(1024, rows=1000))
+    state = started(run_config(config, chosen), Plan(CPU, torch.float32, 1))
+    before = {name: weight.detach().clone() for name, weight in trained(state).items()}
+    for weight in trained(state).values():
         weight.grad = torch.zeros_like(weight)
     optimizer_step(state.optimizers, 0.5)
-    for name, weight in state.trained.items():
+    for name, weight in trained(state).items():
         torch.testing.assert_close(weight.detach(), before[name] * (0.95 if weight.ndim > 1 else 1))

@@ -5,9 +5,11 @@ import json
 import math
 import random
 import re
+import sys
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from corpus import pretraining
 from runtime.state_dicts import flatten, read_state
 from storage import write_json
 from training.optimizer import OPTIMIZERS
+from training.settings import flag
 from training.weights import write_tensors
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -272,20 +275,7 @@ def test_an_objective_knows_the_step_and_whether_it_is_rehearsing(toy, monkeypat
     monkeypatch.setattr(pretrain, "forward_backward", warming_up)
     run = toy.train("pretrain", "run", steps=6)
     assert [number for number, rehearsal in calls if not rehearsal] == list(range(6))
-    assert calls[0] == (5, True) and not events(run, "rollback")  # the plan is for the last step
-
-
-def test_a_leaked_fake_tensor_is_named(toy, monkeypatch):
-    step, kept = pretrain.forward_backward, {"mean": 0.0}
-
-    def with_mean(model, batch, scale):
-        terms = step(model, batch, scale)
-        kept["mean"] = 0.9 * kept["mean"] + 0.1 * terms["loss"].detach()
-        return terms | kept
-
-    monkeypatch.setattr(pretrain, "forward_backward", with_mean)
-    with pytest.raises(SystemExit, match="fake tensor has leaked.*model.rehearsal"):
-        toy.train("pretrain", "run")
+    assert {step for step, rehearsal in calls if rehearsal} == {0} and not events(run, "rollback")
 
 
 def test_pretraining_honours_positions(toy, monkeypatch):
@@ -298,14 +288,12 @@ def test_pretraining_honours_positions(toy, monkeypatch):
 
 
 @pytest.mark.parametrize("origin", ["init_from", "continue_from"])
-def test_a_shape_flag_of_ones_own_is_refused_on_a_saved_model(toy, origin, monkeypatch):
+def test_a_shape_flag_of_ones_own_is_refused_on_a_saved_model(toy, origin):
     @dataclass(frozen=True)
     class Settings(pretrain.Settings):
-        theta: float = 1e4
+        theta: float = flag("shape", 1e4)
 
-    shape = pretrain.model_config
-    monkeypatch.setattr(pretrain, "model_config", lambda one, v: replace(shape(one, v), rope_theta=one.theta))
-    with pytest.raises(UserError, match="Leave out the flag that sets rope_theta"):
+    with pytest.raises(UserError, match="--theta"):
         pretrain.main(Settings(data_dir=toy.data, theta=5e5, max_steps=30, **{origin: toy.base}))
     assert not Path("out").exists()
 
@@ -330,7 +318,7 @@ def test_compare_groups_seeds_and_tells_code_apart(toy, capsys):
     assert list(table.code) == list("aaabbb") and len(Path("runs.csv").read_text().splitlines()) == 7
 
 
-def test_a_run_stores_a_diff_that_gives_its_code_again(toy, monkeypatch):
+def test_a_run_stores_a_diff_that_gives_the_code_that_it_imported_and_no_other(toy, monkeypatch):
     import subprocess
 
     def git(*words):
@@ -344,8 +332,14 @@ def test_a_run_stores_a_diff_that_gives_its_code_again(toy, monkeypatch):
     Path("fork/model.py").write_text("stock\n")
     for words in (["init"], ["add", "."], ["commit", "-m", "all"]):
         git(*words)
-    monkeypatch.setattr("runtime.code_version._SOURCE_TREE", Path("fork").resolve())
+    monkeypatch.setattr("runtime.settings_file._SOURCE_TREE", Path("fork").resolve())
+    for name in ("model", "soap"):  # as if the run had imported them
+        monkeypatch.setitem(
+            sys.modules, f"fork_{name}", SimpleNamespace(__file__=f"{Path.cwd()}/fork/{name}.py")
+        )
     stock = launch("stock")
+    Path("fork/keys.py").write_text("SECRET = 1\n")
+    assert launch("unrelated")["code"] == stock["code"] and not list(Path("unrelated").glob("*.diff"))
     edits = {"model.py": "edited\n", "soap.py": "new\n"}
     for name, text in edits.items():
         Path("fork", name).write_text(text)

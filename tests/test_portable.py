@@ -71,9 +71,9 @@ def test_chinese_text_becomes_an_answer_through_a_kill(tmp_path, monkeypatch):
 def test_a_stop_signal_saves_the_run(toy, monkeypatch):
     number = signal.SIGBREAK if WINDOWS else signal.SIGTERM
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr("runtime.run.Run.write_log", lambda *_: signal.raise_signal(number))
+        patch.setattr("runtime.logger.Log.update", lambda *_: signal.raise_signal(number))
         toy.train("lora", "run")
-    assert stopped.value.code == 128 + number and checkpoints("run") == [1]
+    assert stopped.value.code == 128 + number and checkpoints("run") == [0, 1]
     assert_identical(toy.train("lora", "run"), toy.unbroken("lora"))
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from faults import inject
 from scripts import call
+from stand_in import DEVICE, stand_in
 from toys import RandomMatrices, events, series
 
-from benchmarks.stand_in import DEVICE, stand_in
 from training import loss
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -19,7 +19,7 @@ each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 
 @each_dtype
 @pytest.mark.parametrize("script", ["pretrain", "sft", "sft --lora_rank 8", "dpo"])
-def test_the_memory_plan_is_traced_in_16_bits(script, dtype, capsys):
+def test_the_memory_plan_is_made_in_16_bits(script, dtype, capsys):
     flags = f"--preset tiny --vocab_size 1001 --total_batch_size 8 --dry_run --memory_gb 24 --dtype {dtype}"
     call(*script.split(), *flags.split())
     said = capsys.readouterr().out
@@ -30,7 +30,6 @@ def test_the_memory_plan_is_traced_in_16_bits(script, dtype, capsys):
 def test_real_updates_in_16_bits_follow_fp32(toy, kind):
     def losses(dtype):
         toy.train(kind, dtype, "--dtype", dtype, steps=4)
-        assert "cannot be traced" not in Path(dtype, "train.log").read_text("utf-8")
         assert not events(dtype, "skip")
         return series(dtype, "loss")
 

@@ -10,13 +10,12 @@ import torch
 from faults import command, inject
 from safetensors.torch import load_file
 from scripts import ROOT, call
-from toys import CPU, assert_identical, final_weights, random_model, series, started
+from toys import CPU, assert_identical, final_weights, random_model, run_config, series, started
 
 from model import PRESETS
 from tokenizer.codec import load_tokenizer
-from training.lora import Lora
+from training.config import Plan
 from training.recipe import Recipe
-from training.state import Plan, RunConfig
 from training.weights import save_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -28,9 +27,16 @@ CARD = ["--dry_run", "--preset", "7b", "--dtype", "bfloat16", "--max_seq_len", 5
 def test_logits_and_input_gradients_match_transformers_with_bitsandbytes(toy, shape):
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    plain = random_model(**shape)
+    plain = random_model(vocab_size=1024, **shape)
     save_model(Path("model"), plain, load_tokenizer(toy.base / "final"))
-    ours = RunConfig(plain.config, Recipe(32, 2, 1, "adamw", 0.01), 0, Path("model"), Lora(4, "nf4"))
+    ours = run_config(
+        plain.config,
+        Recipe(32, 2, 1, "adamw", 0.01),
+        Path("model"),
+        load_tokenizer(Path("model")),
+        lora_rank=4,
+        quantize="nf4",
+    )
     state = started(ours, Plan(CPU, torch.float32, 2))
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     theirs = AutoModelForCausalLM.from_pretrained("model", quantization_config=config, device_map="cpu")
@@ -62,7 +68,7 @@ def test_a_stopped_and_a_killed_run_resume_exactly_and_are_merged_into_the_origi
         expected[layer + "weight"] += 2 * adapters[layer + "lora_b"] @ adapters[layer + "lora_a"]
     torch.testing.assert_close(final_weights("cut"), expected)
     if script == "dpo":  # its reference is the quantised model
-        assert series("cut", "val_reward_margin")[0] == pytest.approx(0, abs=1e-5)
+        assert series("cut", "reward_margin")[1] == pytest.approx(0, abs=1e-5)
 
 
 def test_a_lora_run_that_does_not_fit_names_the_flag():
@@ -70,7 +76,7 @@ def test_a_lora_run_that_does_not_fit_names_the_flag():
         call("sft", *CARD, "--memory_gb", 8)
 
 
-def test_the_plan_traces_4_bit_weights_and_counts_the_same_parameters(monkeypatch, capsys):
+def test_the_plan_counts_4_bit_weights_and_the_same_parameters(monkeypatch, capsys):
     monkeypatch.setitem(PRESETS["7b"], "num_hidden_layers", 1)
     call("sft", *CARD, *NF4, "--memory_gb", 8, "--batch_size", 1)
     printed = capsys.readouterr().out

@@ -12,7 +12,7 @@ from faults import inject
 from processes import LOOPBACK, free_port, ranks, two_ranks_print
 from toys import assert_identical, assert_same_up_to_rounding, checkpoints, events, metrics, series
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def test_torchrun_with_ddp_gives_one_processes_result_and_one_log(toy):
@@ -84,7 +84,7 @@ def test_when_one_rank_dies_the_other_ends(toy):
     command = toy.command("pretrain", "run", "--save_interval", 2)
     statuses, errors = ranks(command, start="spawn", kill=[5], only_rank=1)
     assert statuses == [1, -9] and "lost the others" in errors[0]
-    assert checkpoints("run") == [2, 4] and max(series("run", "loss")) == 5
+    assert checkpoints("run") == [0, 2, 4] and max(series("run", "loss")) == 5
 
 
 @pytest.mark.slow
@@ -97,15 +97,15 @@ SYNC_CHECK = """
 import sys, torch, torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from toys import *
-from training.distributed import from_all, process_group
+from training.distributed import all_gather, process_group
 with process_group("cpu"):
     state, syncs = toy_state(length=208, batch_size=1, optimizer="muon"), []
     count_sync = lambda _, bucket: syncs.append(1) or allreduce_hook(None, bucket)
     state.forward.register_comm_hook(None, count_sync)
     rows = AnswerRows([2, 0, 200, 0, 7, 0, 150, 0], 208)
     for update in range(1, 4):
-        assert not one_update(state, rows, 0, 0.01).skipped and len(syncs) == update
-        torch.testing.assert_close(*from_all(state.model.state_dict()), rtol=0, atol=0)
+        assert one_update(state, rows, 0, 0.01).finite and len(syncs) == update
+        torch.testing.assert_close(*all_gather(state.model.state_dict()), rtol=0, atol=0)
     print("identical")
 """
 
@@ -144,4 +144,4 @@ def test_data_that_fails_one_rank_is_saved_from_by_all(toy):
     statuses, errors = ranks(
         toy.command("pretrain", "run", "--fsdp"), start="spawn", unreadable=[3], only_rank=1
     )
-    assert statuses == [1, 1] and "saved at step 3" in errors[0] and checkpoints("run") == [3]
+    assert statuses == [1, 1] and "saved at step 3" in errors[0] and checkpoints("run") == [0, 3]

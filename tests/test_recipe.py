@@ -4,18 +4,20 @@ import json
 import re
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 from scripts import call
-from toys import CPU, started, toy_config
+from toys import CPU, run_config, started, toy_config, toy_data, trained
 
+import pretrain
+import sft
 from corpus.prepare import VOCAB_SIZES
 from model import PRESETS, Llama, ModelConfig
+from training.config import Plan
 from training.init import generator
-from training.recipe import Recipe, choose_preset, default_recipe, least_context
-from training.settings import TrainSettings
-from training.state import Plan, RunConfig
+from training.recipe import Recipe, least_context, pretraining_recipe, tuning_recipe, warmup_stable_decay
 
 
 def preset(name, vocab=32_000):
@@ -28,7 +30,15 @@ def blocks(config):
 
 
 def recipe_for(config, tokens, stage="pretrain", **flags):
-    return default_recipe(TrainSettings(max_seq_len=1024, **flags), stage, config, int(tokens) // 1024, 1)
+    data, flags = toy_data(1024, rows=int(tokens) // 1024), {"max_seq_len": 1024, "epochs": 1, **flags}
+    if stage == "pretrain":
+        return pretraining_recipe(pretrain.Settings(**flags), config, data)
+    return tuning_recipe(sft.Settings(lora_rank=8 if stage == "lora" else None, **flags), config, data)
+
+
+def choose_preset(tokens):
+    with mock.patch("pretrain._corpus_tokens", lambda _: tokens):
+        return pretrain._with_preset(pretrain.Settings(data_dir="text"))[0].preset
 
 
 def test_each_preset_is_larger_than_the_last_by_under_seven_times():
@@ -37,14 +47,14 @@ def test_each_preset_is_larger_than_the_last_by_under_seven_times():
 
 
 def test_a_growing_corpus_passes_through_every_preset_up_to_base():
-    chosen = {choose_preset(int(1.3**power))[0]: int(1.3**power) for power in range(100, 30, -1)}
+    chosen = {choose_preset(int(1.3**power)): int(1.3**power) for power in range(100, 30, -1)}
     assert list(chosen)[::-1] == list(PRESETS)[: list(PRESETS).index("base") + 1]
     assert all(tokens > 3.5 * blocks(preset(name)) for name, tokens in chosen.items() if name != "tiny")
 
 
 @pytest.mark.parametrize("most_bytes, vocab", VOCAB_SIZES)
 def test_the_default_vocabulary_does_not_outweigh_the_blocks(most_bytes, vocab):
-    config = preset(choose_preset(most_bytes // 5)[0])
+    config = preset(choose_preset(most_bytes // 5))
     assert vocab * config.hidden_size < blocks(config)
 
 
@@ -62,11 +72,11 @@ def test_embeddings_are_tied_only_where_they_dwarf_the_blocks(vocab, tables, cap
 
 def test_an_untied_run_with_the_released_recipe_starts_small_and_keeps_one_rate():
     state = started(
-        RunConfig(toy_config(tie_word_embeddings=False), Recipe(32, 4, 10, "muon", 1e-2, 4.0)),
+        run_config(toy_config(tie_word_embeddings=False), Recipe(32, 4, 10, "muon", 1e-2, 4.0)),
         Plan(CPU, torch.float32, 1),
     )
     for name in ("model.embed_tokens.weight", "lm_head.weight", "model.layers.0.self_attn.q_proj.weight"):
-        weight = state.trained[name].detach()
+        weight = trained(state)[name].detach()
         assert torch.equal(weight, 0.02 * torch.randn(weight.shape, generator=generator(0, name)))
     assert {group["factor"] for group in state.optimizers[1].param_groups} == {4.0}
 
@@ -98,7 +108,7 @@ def test_rates_at_real_sizes_are_within_twice_the_published(name, tokens, stage,
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 1000])
 def test_schedule_rises_to_the_peak_and_never_wastes_an_update(steps):
-    rates = [Recipe(8, 1, steps, "muon", 0.5).rate_at(index) for index in range(steps)]
+    rates = [warmup_stable_decay(index, Recipe(8, 1, steps, "muon", 0.5)) for index in range(steps)]
     top = rates.index(0.5)
     assert min(rates) > 0 and rates[: top + 1] == sorted(rates[: top + 1])
     assert rates[top:] == sorted(rates[top:], reverse=True)
@@ -107,4 +117,4 @@ def test_schedule_rises_to_the_peak_and_never_wastes_an_update(steps):
 
 @pytest.mark.parametrize("tokens, preset", [(10**5, "tiny"), (2 * 10**8, "small"), (6 * 10**10, "base")])
 def test_the_preset_follows_the_corpus(tokens, preset):
-    assert choose_preset(tokens)[0] == preset
+    assert choose_preset(tokens) == preset

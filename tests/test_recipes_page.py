@@ -14,9 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from scripts import ROOT, call
 
-from runtime import time_budget
-
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves", "plan_once")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves")]
 
 PAGE = (ROOT / "docs/corpora.md").read_text("utf-8")
 ZH = [chr(code) for code in range(0x4E00, 0x4E00 + 100)]
@@ -168,9 +166,6 @@ def losses(run):
     ],
 )
 def test_recipe_goes_from_downloads_to_a_tuned_model(heading, run, hub, web_files, monkeypatch, capsys):
-    measure = time_budget.measure_pace
-    # --hours would time updates for a minute. The run itself is short, as the text soon runs out.
-    monkeypatch.setattr(time_budget, "measure_pace", lambda *args: measure(*args[:4], 0))
     follow_recipe(heading, run, hub)
     output = capsys.readouterr().out
 

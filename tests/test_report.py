@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from faults import inject
+from safetensors.torch import load_file
 from scripts import call
-from toys import assert_identical, checkpoints, log, series
+from toys import assert_identical, checkpoints, final_weights, log, series
 
-pytestmark = pytest.mark.usefixtures("plan_once")
+import compare
 
 
 def test_validations_and_samples_come_often_and_change_no_weight(toy, no_curves):
@@ -23,13 +25,31 @@ def test_validations_and_samples_come_often_and_change_no_weight(toy, no_curves)
     assert list(series("seldom", "val_loss")) == [0, 40]
 
 
-def test_an_end_worse_than_the_best_points_next_at_the_best(toy, monkeypatch, capsys, no_curves):
+@pytest.mark.parametrize("kind, step", [("pretrain", 4), ("sft", 12)])
+def test_final_is_the_best_validated_model_in_pretraining_and_the_last_in_sft(
+    toy, kind, step, monkeypatch, no_curves
+):
     losses = iter([7.0, 5.0, 5.5, 6.0])
     monkeypatch.setattr("runtime.run.validate", lambda *_: {"val_loss": next(losses)})
-    toy.train("sft", "run", "--eval_interval", 4)
-    said = capsys.readouterr().out
-    assert "ends at 6.0000, but was 5.0000" in said and said.endswith("--model run/checkpoints/step_000004\n")
-    assert 4 in checkpoints("run")
+    run = toy.train(kind, "run", "--eval_interval", 4)
+    expected = load_file(run / f"checkpoints/step_{step:06d}/model.safetensors")
+    torch.testing.assert_close(final_weights(run), expected, rtol=0, atol=0)
+    assert {4, 12} <= set(checkpoints(run)) and log(run).endswith(" run\n") and "warning: val" not in log(run)
+    assert compare.main(compare.Settings(("run",))).final_val_loss.item() == series(run, "val_loss")[step]
+
+
+def test_a_logged_loss_is_the_mean_since_the_last_line(toy, no_curves):
+    each = series(toy.unbroken("pretrain"), "loss")
+    means = series(toy.train("pretrain", "run", "--log_interval", 5), "loss")
+    spans = {1: [1], 5: [2, 3, 4, 5], 10: [6, 7, 8, 9, 10], 12: [11, 12]}
+    assert means == pytest.approx(
+        {end: sum(each[step] for step in span) / len(span) for end, span in spans.items()}
+    )
+
+
+def test_dpos_speed_counts_both_answers(toy, no_curves, monkeypatch):
+    monkeypatch.setattr("runtime.time_budget.Clock.lap", lambda _: 1.0)
+    assert series(toy.train("dpo", "run", steps=2), "tokens_per_second")[2] == 2 * 4 * 64
 
 
 def test_val_data_is_what_sft_validates_on(toy, capsys, no_curves):
@@ -50,6 +70,7 @@ def test_the_curves_are_drawn_during_the_run_with_events_marked(toy, monkeypatch
     monkeypatch.setattr(Figure, "savefig", lambda self, path: (figures.append(self), save(self, path)))
     with inject(nan_weights=[3]):
         run = toy.train("pretrain", "run", "--eval_interval", 10)
+    figures = [one for one in figures if len(one.axes[0].lines[0].get_xdata()) == 10]  # at the validation
     legend = [text.get_text() for text in figures[0].axes[0].get_legend().get_texts()]
     assert legend == ["training", "validation", "skip", "rollback"] and len(figures[0].axes) == 3
     assert list(figures[0].axes[0].lines[0].get_xdata()) == list(range(1, 11))
@@ -71,6 +92,11 @@ def test_tensorboard_and_wandb_get_the_same_metrics(toy, no_curves, monkeypatch)
     for key in ("loss", "val_loss", "grad_norm"):
         assert {event.step: event.value for event in board.Scalars(key)} == pytest.approx(series(run, key))
         assert all(str(value)[:10].encode() in stored for value in series(run, key).values())
+    assert b"total_batch_size" in stored and "sample: " in log(run)
+    uploaded = b"".join(
+        path.read_bytes() for path in run.glob("wandb/offline-run-*/files/**/*") if path.is_file()
+    )
+    assert b"sample: " not in stored + uploaded and b"tokens/s" not in stored + uploaded
 
 
 def test_a_failing_logger_never_ends_a_run(toy, no_curves, monkeypatch):

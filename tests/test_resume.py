@@ -14,7 +14,7 @@ import pretrain
 from cli import UserError
 from model import SwiGLU
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 
@@ -30,7 +30,7 @@ both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 def test_the_same_command_resumes_bit_for_bit(toy, kind, flags, monkeypatch):
     monkeypatch.setattr("training.step._SCALE_GROWTH_INTERVAL", 2)
     whole, cut = toy.train(kind, "whole", *flags), interrupt(toy, kind, "cut", *flags)
-    assert checkpoints(cut) == [6, 7]  # the last before the decay, and the signal's
+    assert checkpoints(cut) == [0, 6, 7]  # the start, the last before the decay, and the signal's
     before = {name: (cut / name).read_bytes() for name in ("train.log", "metrics.jsonl")}
     toy.train(kind, "cut", *flags)
     assert_identical(whole, cut)

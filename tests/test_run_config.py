@@ -13,7 +13,7 @@ from toys import SHAPE, final_weights, recorded, series, snapshot
 
 import compare
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 HYPERPARAMETERS = (
@@ -79,9 +79,9 @@ def test_a_run_continues_on_new_data_from_its_start(toy):
     Path("more.jsonl").write_text("".join(lines[:40]), "utf-8")
     call("data_process", "more.jsonl", "--tokenizer", toy.base, "--out_dir", "more", "--workers", 1)
     call("pretrain", "--continue_from", toy.base, "--data_dir", "more", "--epochs", 0.5, "--out_dir", "run")
-    progress = json.loads(Path("run/checkpoints/step_000010/training.json").read_bytes())["progress"]
+    record = json.loads(Path("run/settings.json").read_bytes())
     rows = (Path("more/train_00000.bin").stat().st_size // 2 - 1) // 32
-    assert progress["position"] == 0 and recorded("run")["max_steps"] == 10 - (-rows // 8)
+    assert record["first_position"] == 0 and recorded("run")["max_steps"] == 10 - (-rows // 8)
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ from toys import metrics, series, snapshot
 import pretrain
 from runtime.run import Run
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 
 @both
 @pytest.mark.slow
 def test_a_second_launch_on_a_live_run_is_refused(toy, kind, monkeypatch):
-    outcomes, finish = [], Run.write_final
+    outcomes, finish = [], Run.finish
 
     def launch_again(*args):
         before = snapshot("run")
@@ -31,7 +31,7 @@ def test_a_second_launch_on_a_live_run_is_refused(toy, kind, monkeypatch):
         assert snapshot("run") == before
         finish(*args)
 
-    monkeypatch.setattr(Run, "write_final", launch_again)
+    monkeypatch.setattr(Run, "finish", launch_again)
     toy.train(kind, "run")
     assert outcomes[0].returncode == 1 and outcomes[0].stderr.startswith("error: run is in use by a live run")
 

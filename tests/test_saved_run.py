@@ -3,14 +3,16 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from faults import interrupt
 from scripts import ROOT, call
 from toys import assert_identical
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def test_settings_record_the_command_versions_and_commit(toy):
@@ -30,7 +32,8 @@ def test_a_launch_records_its_commit_and_whether_the_source_was_modified(toy, mo
     git = ["git", "-C", "fork", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "-m", "all"], ["rev-parse", "HEAD"]):
         head = subprocess.run([*git, *step], capture_output=True, text=True, check=True).stdout.strip()
-    monkeypatch.setattr("runtime.code_version._SOURCE_TREE", Path("fork"))
+    monkeypatch.setattr("runtime.settings_file._SOURCE_TREE", Path("fork").resolve())
+    monkeypatch.setitem(sys.modules, "fork_model", SimpleNamespace(__file__=f"{Path.cwd()}/fork/model.py"))
     interrupt(toy, "pretrain", "run", batch=0, steps=2)
     Path("fork/model.py").write_text("edited")
     launches = json.loads((toy.train("pretrain", "run", steps=2) / "settings.json").read_bytes())["launches"]

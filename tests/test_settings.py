@@ -13,7 +13,7 @@ from toys import assert_identical, final_weights, series
 import pretrain
 from cli import UserError
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def test_main_takes_plain_strings_and_new_fields_in_a_thread_and_returns_the_folder(toy):
@@ -53,15 +53,12 @@ def test_hyperparameters_are_flags_and_outlive_a_change_of_defaults(toy, monkeyp
     whole = toy.unbroken("pretrain")
     with inject(sigterm=[4]), pytest.raises(SystemExit):
         toy.train("pretrain", "cut")
-    monkeypatch.setattr("training.recipe.WEIGHT_DECAY", 5.0)
+    monkeypatch.setattr("training.recipe.WARMUP_RATIO", 0.5)
     assert_identical(whole, toy.train("pretrain", "cut"))
-    name = "model.layers.0.mlp.up_proj.weight"
-    assert final_weights(toy.train("pretrain", "decayed"))[name].norm() < final_weights(whole)[name].norm()
+    assert series(toy.train("pretrain", "new"), "lr")[1] < series(whole, "lr")[1]
 
 
-@pytest.mark.parametrize(
-    "wrong", [{"optimizer": "adam"}, {"dtype": "bf16"}, {"max_steps": "10"}, {"dim": 1.5}]
-)
+@pytest.mark.parametrize("wrong", [{"preset": "huge"}, {"dtype": "bf16"}, {"max_steps": "10"}, {"dim": 1.5}])
 def test_a_wrong_value_from_python_is_refused_as_the_flag_would_be(wrong):
     with pytest.raises(UserError, match=f"--{min(wrong)} "):
         pretrain.Settings(**wrong)

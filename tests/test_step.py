@@ -7,16 +7,14 @@ import torch
 import torch.nn.functional as F
 from faults import inject
 from functorch.compile import make_boxed_func
-from toys import CPU, AnswerRows, accumulate, one_update, toy_config, toy_state
+from toys import AnswerRows, accumulate, one_update, toy_config, toy_state, trained
 
 import model
-from benchmarks.ours import Ours, RandomRows
 from corpus.rows import IGNORE
-from runtime.optimizer_state import optimizer_tensors
+from runtime.state_dicts import flatten
 from training import recipe, step
-from training.distributed import whole
+from training.distributed import full_tensor
 from training.loss import cross_entropy_sum
-from training.state import Plan
 from training.step import autocast
 
 ROWS = AnswerRows([5, 32, 1, 0, 9, 2, 20, 3])
@@ -29,17 +27,24 @@ def plain_mean_loss(model, rows, count):
 
 
 def everything(state):
-    return copy.deepcopy({name: t.detach() for name, t in (state.trained | optimizer_tensors(state)).items()})
+    return copy.deepcopy(
+        {
+            name: t.detach()
+            for name, t in (
+                trained(state) | flatten([one.state_dict() for one in state.optimizers])[1]
+            ).items()
+        }
+    )
 
 
 @pytest.mark.parametrize("batch_size, recompute", [(1, False), (2, True), (3, False), (4, False), (8, False)])
 def test_gradient_is_independent_of_micro_batch_size(batch_size, recompute):
     state = toy_state(length=208, batch_size=batch_size, recompute=recompute)
     loss = plain_mean_loss(state.model, UNEVEN, 8)
-    expected = torch.autograd.grad(loss, list(state.trained.values()))
+    expected = torch.autograd.grad(loss, list(trained(state).values()))
     result = accumulate(state, UNEVEN)
     assert (result.loss, result.targets) == (pytest.approx(loss.item(), abs=1e-5), 393)
-    torch.testing.assert_close([weight.grad for weight in state.trained.values()], list(expected))
+    torch.testing.assert_close([weight.grad for weight in trained(state).values()], list(expected))
 
 
 def test_adamw_updates_match_a_plain_loop():
@@ -68,10 +73,10 @@ def test_adamw_updates_match_a_plain_loop():
 def test_a_non_finite_update_changes_nothing(dtype, fault):
     state, rows = toy_state(rows=4, optimizer="muon", dtype=dtype), AnswerRows([9])
     with inject(**{fault: [1]}):
-        assert not one_update(state, rows, 0, 1e-2).skipped
+        assert one_update(state, rows, 0, 1e-2).finite
         before, scale = everything(state), state.loss_scale
         result = one_update(state, rows, 4, 1e-2)
-    assert result.skipped and math.isfinite(result.loss) == (fault == "nan_gradient")
+    assert not result.finite and math.isfinite(result.loss) == (fault == "nan_gradient")
     torch.testing.assert_close(everything(state), before, rtol=0, atol=0)
     assert state.loss_scale == scale
 
@@ -89,7 +94,7 @@ def test_fp16_overflow_redoes_the_batch_and_the_scale_grows_back(monkeypatch):
     state, rows = toy_state(dtype=torch.float16), AnswerRows([3])
     state.loss_scale = 2.0**28
     result = one_update(state, rows, 0, 1e-4)
-    assert not result.skipped and state.loss_scale == 2.0 ** (28 - len(result.retries)) < 2.0**28
+    assert result.finite and state.loss_scale == 2.0 ** (28 - len(state.events)) < 2.0**28
     state.loss_scale = 256
     one_update(state, rows, 0, 1e-4)
     assert state.loss_scale == 512
@@ -126,7 +131,7 @@ def check_against_plain_autograd(dtype, **plan):
     """Also run on two ranks, by test_ranks.py."""
     state = toy_state(batch_size=3, dtype=dtype, **plan)
     plain = model.Llama(toy_config())
-    plain.load_state_dict({name: whole(weight) for name, weight in state.model.state_dict().items()})
+    plain.load_state_dict({name: full_tensor(weight) for name, weight in state.model.state_dict().items()})
     inputs, targets = (torch.stack([torch.tensor(ROWS[i][part]) for i in range(8)]) for part in (0, 1))
     hidden, count = plain.model(inputs), (targets != IGNORE).sum()
     loss = F.cross_entropy(plain.lm_head(hidden).flatten(0, 1), targets.flatten(), ignore_index=IGNORE)
@@ -136,7 +141,7 @@ def check_against_plain_autograd(dtype, **plan):
     update, tolerance = accumulate(state, ROWS, 0, with_a_term), 1e-5 if dtype == torch.float32 else 5e-3
     assert (update.loss, update.terms["activity"]) == pytest.approx((loss.item(), activity.item()), tolerance)
     for name, weight in plain.named_parameters():
-        ours = whole(state.trained[name].grad)
+        ours = full_tensor(trained(state)[name].grad)
         assert ours.dtype == torch.float32 and (ours - weight.grad).norm() < tolerance * weight.grad.norm(), (
             name
         )
@@ -154,22 +159,14 @@ def test_a_backward_pass_that_will_not_compile_costs_one_warning(monkeypatch):
     def refuse(graph, inputs):
         raise RuntimeError("no kernel for this")
 
-    def run(compile):
-        return Ours(
-            toy_config(num_hidden_layers=1),
-            RandomRows(101, 8),
-            2,
-            Plan(CPU, torch.float32, 2, compile=compile),
-        )
-
     backend = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph), bw_compiler=refuse)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    monkeypatch.setattr("training.state._compiler_works", lambda device: True)
-    with torch._dynamo.config.patch(suppress_errors=False):  # to undo build_state's
-        eager, failing = run(False), run(True)
+    monkeypatch.setattr("training.build._compiler_works", lambda device: True)
+    with torch._dynamo.config.patch(suppress_errors=False):  # to undo train_state's
+        eager, failing = toy_state(), toy_state(compile=True)
         for _ in range(2):
-            assert failing().loss == eager().loss
+            assert one_update(failing, ROWS, 0, 1e-2).loss == one_update(eager, ROWS, 0, 1e-2).loss
     torch.compiler.reset()
-    ((event, message),) = (retry for update in failing.updates for retry in update.retries)
+    ((event, message),) = failing.events
     assert event == "compile" and message.startswith("warning: torch.compile failed")
     torch.testing.assert_close(failing.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)

@@ -1,21 +1,23 @@
 """Signals, kills and errors in the midst of a run."""
 
+import os
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import faults
 import pytest
 from faults import inject, interrupt
-from scripts import call
+from scripts import ROOT, call
 from toys import assert_identical, checkpoints, log
 
 import pretrain
 from runtime.curves import read_metrics
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
 
 
@@ -41,7 +43,7 @@ def test_sighup_saves_and_stops_unless_it_is_ignored(toy, handler):
         with inject(sighup=[3]):
             toy.train("pretrain", "run")
     except SystemExit as stop:
-        assert stop.code == 129 and checkpoints("run") == [4] and "stopped, and saved" in log("run")
+        assert stop.code == 129 and checkpoints("run") == [0, 4] and "stopped, and saved" in log("run")
     finally:
         signal.signal(signal.SIGHUP, before)
     assert Path("run/final").exists() == (handler == signal.SIG_IGN)
@@ -73,7 +75,7 @@ def test_a_half_made_update_is_not_saved(toy, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(pretrain, "optimizer_step", lambda optimizers, rate: (optimizers[0].step(), 1 / 0))
         toy.train("pretrain", "run")
-    assert not checkpoints("run") and "No checkpoint was written." in log("run")
+    assert checkpoints("run") == [0] and "No update was saved." in log("run")
 
 
 def test_a_bad_held_out_id_is_found_before_training(toy):
@@ -96,3 +98,15 @@ def test_a_run_stopped_by_a_bad_training_id_resumes_once_the_shard_is_repaired(t
         toy.train("pretrain", "run", *flags)
     shard.write_bytes(sound)
     assert_identical(toy.train("pretrain", "run", *flags), toy.train("pretrain", "whole", *flags))
+
+
+@pytest.mark.slow
+def test_after_ctrl_c_a_shell_does_not_go_on_to_the_next_command(toy):
+    script, *flags = map(str, toy.command("pretrain", "run", steps=10**6))
+    lines = shlex.join([sys.executable, str(ROOT / f"{script}.py"), *flags]) + "\ntouch went_on"
+    terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(["bash", "-c", lines], stdout=subprocess.PIPE, text=True, **terminal) as shell:
+        next(line for line in shell.stdout if line.startswith("step 3/"))
+        os.killpg(shell.pid, signal.SIGINT)
+        assert "stopped, and saved" in shell.stdout.read()
+    assert shell.returncode == -signal.SIGINT and not Path("went_on").exists()

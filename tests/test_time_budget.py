@@ -1,53 +1,105 @@
-"""--hours."""
+"""--hours, on a clock that the test moves."""
 
-import time
+import contextlib
+import random
+from types import SimpleNamespace
 
 import pytest
 from faults import inject
 from scripts import call
-from toys import OBJECTIVE, SHAPE, assert_identical
+from toys import SHAPE, checkpoints, recorded, series
 
 import pretrain
 from model import PRESETS
 from runtime import time_budget
-from runtime.estimates import Pace
+from runtime.checkpoints import Progress
+from training.config import Recipe
+from training.recipe import warmup_stable_decay
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
-
-
-def test_hours_chooses_a_length_from_the_measured_pace_and_resume_keeps_it(toy, monkeypatch, capsys):
-    measure, flags = (
-        time_budget.measure_pace,
-        ["--data_dir", toy.data, *SHAPE, "--total_batch_size", 4, "--hours", 1],
-    )
-
-    def slow(*args):
-        assert min(measure(*args[:4], 0)) > 0
-        return Pace(sequence=60.0, optimizer=10.0, validated_sequence=0.0)
-
-    monkeypatch.setattr(time_budget, "measure_pace", slow)
-    with inject(sigterm=[4]), pytest.raises(SystemExit):
-        call("pretrain", *flags, "--out_dir", "run")
-    assert "there is time for 12 updates of 4" in capsys.readouterr().out  # (12 + 2 replayed) x 250 s
-    monkeypatch.setattr(time_budget, "measure_pace", lambda *_: pytest.fail("measured again"))
-    call("pretrain", *flags, "--out_dir", "run")
-    assert_identical("run", toy.unbroken("pretrain"))
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
-def test_hours_says_when_the_text_will_run_out(toy, capsys):
-    call("pretrain", "--data_dir", toy.data, *SHAPE, "--hours", 5, "--dry_run")
-    assert "the text will run out sooner, after 4 passes" in capsys.readouterr().out
+@pytest.fixture
+def clock(monkeypatch):
+    """Start-up takes 200 s, and an update `pace(now)`."""
+    clock = SimpleNamespace(now=0.0, pace=lambda now: 50.0)
+    step = pretrain.optimizer_step
+
+    def launch_time():
+        clock.now += 200
+        return clock.now - 200
+
+    def timed(*args):
+        clock.now += clock.pace(clock.now)
+        step(*args)
+
+    monkeypatch.setattr(time_budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("runtime.resume.launch_time", launch_time)
+    monkeypatch.setattr("runtime.run.SAVE_SECONDS", 10**9)
+    monkeypatch.setattr(pretrain, "optimizer_step", timed)
+    return clock
 
 
-def test_more_time_buys_a_larger_preset(monkeypatch):
-    monkeypatch.setattr(
-        time_budget, "measure_pace", lambda config, *_: Pace(config.recipe.max_seq_len / 1e4, 0, 0)
-    )
+def flags(toy):
+    return ["--data_dir", toy.data, *SHAPE, "--total_batch_size", 4, "--log_interval", 1, "--hours", 1]
+
+
+def assert_on_time_and_decayed(run, seconds):
+    rates, steps = series(run, "lr"), recorded(run)["max_steps"]
+    assert 0.95 * 3600 < seconds <= 1.02 * 3600
+    assert max(rates) == steps and rates[steps] < 0.15 * max(rates.values())
+
+
+@pytest.mark.parametrize("later", [50.0, 150.0, 30.0])
+def test_it_ends_on_time_with_its_decay_complete_when_the_machine_changes_halfway(toy, clock, later):
+    clock.pace = lambda now: 50.0 if now < 1800 else later
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    assert_on_time_and_decayed("run", clock.now)
+
+
+@pytest.mark.parametrize("fault", ["sigterm", "exception"])
+def test_the_budget_covers_all_launches_and_not_the_pause_between_them(toy, clock, fault):
+    with inject(**{fault: [20]}), contextlib.suppress(SystemExit, ZeroDivisionError):
+        call("pretrain", *flags(toy), "--out_dir", "run")
+    clock.now += 10**5
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    assert_on_time_and_decayed("run", clock.now - 10**5)
+
+
+def test_it_keeps_a_checkpoint_to_continue_from_and_a_continued_run_counts_from_now(toy, clock):
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    rates, clock.now = series("run", "lr"), 0.0
+    call("pretrain", "--continue_from", "run", "--hours", 1, "--out_dir", "more")
+    branch = min(series("more", "lr")) - 1
+    assert branch in checkpoints("run") and branch > 25 and rates[branch] == max(rates.values())
+    assert_on_time_and_decayed("more", clock.now)
+
+
+def test_it_ends_sooner_when_the_text_runs_out(toy, clock, capsys):
+    clock.pace = lambda now: 1.0
+    call("pretrain", *flags(toy), "--epochs", 0.1, "--out_dir", "run")
+    rows = (toy.data / "train_00000.bin").stat().st_size // 2 // 32
+    assert recorded("run")["max_steps"] == pytest.approx(rows / 40, abs=1)
+    assert "the text may run out sooner" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_changes_of_pace_end_within_the_budget_at_the_end_of_a_decay(clock, seed):
+    generator, progress = random.Random(seed), Progress(deadline=3600)
+    recipe = Recipe(8, 1, int(10 ** generator.uniform(1, 5)), "muon", 1.0, most_steps=10**6)
+    timer, pace, rates = time_budget.Clock(0.0), 2.0, []
+    while progress.step < recipe.max_steps:
+        pace = generator.uniform(1, 6) if generator.random() < 0.01 else pace
+        clock.now += pace * generator.uniform(0.8, 1.2) + 100 * (progress.step == 0)  # the first compiles
+        rates.append(warmup_stable_decay(progress.step, recipe))
+        timer.end_update()
+        progress.step += 1
+        recipe = timer.aim(recipe, progress)
+    assert clock.now == pytest.approx(3600, rel=0.01) and rates[-1] < 0.02 and max(rates) == 1
+
+
+def test_more_time_buys_a_larger_preset():
     shapes = {name: pretrain.model_config(pretrain.Settings(preset=name), 32_000) for name in PRESETS}
-    chosen = []
-    for hours in (0.01, 10, 10**4):
-        name, _ = time_budget.preset_for_hours(
-            pretrain.Settings(hours=hours), shapes, OBJECTIVE, time.monotonic()
-        )
-        chosen.append(list(PRESETS).index(name))
+    settings = (pretrain.Settings(hours=hours, dry_run=True, gpu="3090") for hours in (0.001, 1, 100))
+    chosen = [list(PRESETS).index(time_budget.preset_for_hours(one, shapes)[0]) for one in settings]
     assert 0 == chosen[0] < chosen[1] < chosen[2]

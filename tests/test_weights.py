@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from cli import UserError
 from training.weights import load_model
 
-pytestmark = pytest.mark.usefixtures("no_curves", "plan_once")
+pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def publish(folder, **changes):

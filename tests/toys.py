@@ -15,15 +15,14 @@ from corpus.rows import IGNORE, Row, assumed_data, made_up_row
 from model import Llama, ModelConfig
 from training import step
 from training.batches import Loader
-from training.objective import Objective
-from training.optimizer import build_optimizers
-from training.recipe import Recipe
-from training.state import Plan, RunConfig, build_state, reset
+from training.build import build_model, empty_model, train_state
+from training.config import Objective, Plan, Recipe, RunConfig
+from training.optimizer import OPTIMIZERS, build_optimizers, trained_weights
 from training.step import accumulate_gradients
 
 CPU = torch.device("cpu")
 SHAPE = ["--dim", 32, "--n_layers", 2, "--n_heads", 4, "--n_kv_heads", 2, "--max_seq_len", 32]
-OBJECTIVE = Objective("toy", sft.forward_backward)
+OBJECTIVE = Objective(sft.forward_backward)
 COMMON = ["--total_batch_size", 4, "--log_interval", 1, "--device", "cpu"]
 
 
@@ -117,35 +116,44 @@ def random_model(seed=0, **changes):
     return model
 
 
-def toy_rows(length=32, packed=False):
-    """For a memory plan."""
-    return assumed_data(made_up_row(length, packed), 1).train
+def toy_data(length=32, packed=False, rows=1):
+    """For a plan or a recipe."""
+    return assumed_data(made_up_row(length, packed), rows)
 
 
-def started(config, plan):
-    state = build_state(config, plan, OBJECTIVE)
-    reset(state)
-    return state
+def run_config(shape, recipe, source=None, tokenizer=None, **flags):
+    return RunConfig(sft.Settings(**flags), shape, recipe, tokenizer, source)
+
+
+def trained(state):
+    return trained_weights(state.model)
+
+
+def started(config, plan, objective=OBJECTIVE):
+    model = (
+        empty_model(config, plan).to(plan.device) if plan.device.type == "meta" else build_model(config, plan)
+    )
+    return train_state(config, plan, objective, model, build_optimizers(model, config.recipe))
 
 
 def toy_state(
     rows=8, length=32, optimizer="adamw", batch_size=8, dtype=torch.float32, device=CPU, recipe=None, **plan
 ):
-    config = RunConfig(toy_config(), Recipe(length, rows, 10, optimizer, 1e-2, **recipe or {}))
+    config = run_config(toy_config(), Recipe(length, rows, 10, optimizer, 1e-2, **recipe or {}))
     return started(config, Plan(device, dtype, batch_size, **plan))
 
 
 def accumulate(state, rows, position=0, forward_backward=sft.forward_backward):
     """Leave one update's gradients on the weights, without a run folder."""
-    loader = Loader(rows, state.config.recipe.total_batch_size, state.plan.device)
+    loader = Loader(rows, state.plan.device)
     return accumulate_gradients(
         SimpleNamespace(state=state, loader=loader, position=position), forward_backward
     )
 
 
-def one_update(state, rows, position, learning_rate):
+def one_update(state, rows, position, learning_rate, forward_backward=sft.forward_backward):
     """As in the scripts' loop."""
-    update = accumulate(state, rows, position)
+    update = accumulate(state, rows, position, forward_backward)
     if update.finite:
         step.clip_gradients(state.model, state.config.recipe.grad_clip, update.grad_norm)
         step.optimizer_step(state.optimizers, learning_rate)
@@ -160,7 +168,7 @@ class RandomMatrices:
         self.weights = {f"model.layers.{n}.w": torch.nn.Parameter(torch.zeros(48, 96)) for n in range(2)}
         for weight in self.weights.values():
             weight.grad = size * torch.randn_like(weight)
-        (self.muon,) = build_optimizers(self.weights, Recipe(8, 1, 10, "muon", 0.1), dtype)
+        (self.muon,) = OPTIMIZERS["muon"](self.weights, Recipe(8, 1, 10, "muon", 0.1), dtype)
 
     def change(self):
         self.muon.param_groups[0]["lr"] = 0.1
@@ -182,3 +190,18 @@ class AnswerRows:
         positions = np.arange(self.length)
         trained = positions >= self.length - self.answers[index % len(self)]
         return Row(ids[:-1], np.where(trained, ids[1:], IGNORE), positions)
+
+
+class RandomRows:
+    """If `packed`, conversations of 5 to 20 tokens, each with a prompt of 2."""
+
+    def __init__(self, vocab, length, packed=False):
+        self.vocab, self.length, self.packed = vocab, length, packed
+
+    def __getitem__(self, index):
+        random = np.random.default_rng(index)
+        ids = random.integers(0, self.vocab, self.length + 1)
+        if not self.packed:
+            return Row(ids[:-1], ids[1:], None)
+        positions = np.arange(self.length) % random.integers(5, 21)
+        return Row(ids[:-1], np.where(positions < 2, IGNORE, ids[1:]), positions)

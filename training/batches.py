@@ -15,14 +15,12 @@ from corpus.rows import IGNORE, Row, Rows
 from training.devices import widest_float
 from training.distributed import rank, world_size
 
-__all__ = ["MicroBatch", "collate"]
-
 _MOST_HELD = 2048  # sequences that a rank holds at once; a larger update is read as it is used
 
 
 class MicroBatch(NamedTuple):
     inputs: Tensor  # (B, T)
-    positions: Tensor | None  # (B, T), for packed sequences
+    positions: Tensor | None  # (B, T), for packed sequences; these stay on the CPU
     where: Tensor  # (N,) the flat positions that have a target: found here, so the step need not sync
     targets: Tensor  # (N,)
 
@@ -42,12 +40,6 @@ def collate(rows: Sequence[Row]) -> MicroBatch:
     return MicroBatch(inputs, positions, torch.from_numpy(where), torch.from_numpy(targets[where]))
 
 
-def largest_batch(rows: Rows, size: int) -> Any:
-    """For the memory plan: `size` sequences with a target at every position."""
-    row = rows[0]
-    return getattr(rows, "collate", collate)([row._replace(targets=np.zeros_like(row.targets))] * size)
-
-
 def map_tensors(batch: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return batch._make(None if part is None else function(part) for part in batch)
 
@@ -58,7 +50,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
             part = part.to(widest_float(device))
         return part.to(device, non_blocking=device.type != "mps")  # MPS may read it after it has been freed
 
-    return map_tensors(batch, move)
+    moved = map_tensors(batch, move)
+    return moved._replace(positions=batch.positions) if "positions" in batch._fields else moved
 
 
 class MicroBatches(Sequence[Any]):
@@ -88,25 +81,21 @@ class MicroBatches(Sequence[Any]):
 class Loader:
     """Prepares the next update's micro-batches while the device works on this one's."""
 
-    def __init__(self, rows: Rows, total_batch_size: int, device: torch.device) -> None:
+    def __init__(self, rows: Rows, device: torch.device) -> None:
         self._rows = rows
-        self.total_batch_size = total_batch_size
         self._pin = device.type == "cuda"
-        self._ahead: dict[tuple[int, int], Future[list[Any]]] = {}
+        self._ahead: dict[tuple[range, int], Future[list[Any]]] = {}
         self._worker = ThreadPoolExecutor(1)
         if self._pin:  # the thread would otherwise open a context on GPU 0 to pin memory
             self._worker.submit(torch.cuda.set_device, device)
 
-    def get(self, position: int, size: int) -> Sequence[Any]:
-        if self.total_batch_size > _MOST_HELD * world_size():
-            return self._batches(position, size)
-        wanted = self._ahead.get((position, size)) or self._prefetch(position, size)
-        following = position + self.total_batch_size
+    def get(self, indices: range, size: int) -> Sequence[Any]:
+        if len(indices) > _MOST_HELD * world_size():
+            return MicroBatches(self._rows, indices, size, self._pin)
+        wanted = self._ahead.get((indices, size)) or self._prefetch(indices, size)
+        following = range(indices.stop, indices.stop + len(indices))
         self._ahead = {(following, size): self._prefetch(following, size)}
         return wanted.result()
 
-    def _batches(self, position: int, size: int) -> MicroBatches:
-        return MicroBatches(self._rows, range(position, position + self.total_batch_size), size, self._pin)
-
-    def _prefetch(self, position: int, size: int) -> Future[list[Any]]:
-        return self._worker.submit(list, self._batches(position, size))
+    def _prefetch(self, indices: range, size: int) -> Future[list[Any]]:
+        return self._worker.submit(list, MicroBatches(self._rows, indices, size, self._pin))

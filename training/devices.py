@@ -1,10 +1,10 @@
 """Which device and precision to use, and what the device can do."""
 
 import functools
-import gc
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cli import UserError, notice
-from training.gpus import find_gpu
 
 GIB = 2**30
 
@@ -126,10 +125,22 @@ def free_memory(device: torch.device) -> float:
 
 def allocated_memory(device: torch.device) -> int:
     """Bytes of the tensors that this process already has on a GPU, such as a teacher model's."""
-    gc.collect()  # a model that was built only to be measured is not one of them
     if device.type == "cuda":
         return torch.cuda.memory_allocated(device)
     return torch.mps.current_allocated_memory() if device.type == "mps" else 0
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: by tensors on an NVIDIA GPU, and otherwise by the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # Windows has none
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextmanager
@@ -145,8 +156,3 @@ def cap_memory(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(before, device)
-
-
-def peak_flops(device: torch.device) -> float | None:
-    gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    return gpu.tflops * 1e12 if gpu else None

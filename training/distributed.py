@@ -12,8 +12,6 @@ from torch import Tensor
 from cli import UserError
 from training.devices import pick_device
 
-__all__ = ["process_group", "rank", "world_size"]
-
 _T = TypeVar("_T")
 
 
@@ -44,7 +42,7 @@ def process_group(device_name: str) -> Iterator[None]:
     dist.destroy_process_group()  # not after an error: it would wait for ranks that may be stuck
 
 
-def add_up(tensor: Tensor) -> Tensor:
+def all_reduce(tensor: Tensor) -> Tensor:
     """Sum over the ranks, in place."""
     if world_size() > 1:
         dist.all_reduce(tensor)
@@ -58,7 +56,7 @@ def broadcast(tensor: Any, owner: int) -> Tensor:
     return tensor
 
 
-def from_all(value: _T) -> list[_T]:
+def all_gather(value: _T) -> list[_T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -74,7 +72,7 @@ def on_main(action: Callable[[], _T]) -> _T:
             outcome = action()
         except (UserError, OSError) as error:
             outcome = error
-    outcome = from_all(outcome)[0]
+    outcome = all_gather(outcome)[0]
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -95,8 +93,8 @@ def fail_together() -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         message = str(error)
-    if add_up(torch.tensor(len(message))):
-        raise SharedError(max(from_all(message)))
+    if all_reduce(torch.tensor(len(message))):
+        raise SharedError(max(all_gather(message)))
 
 
 def local(tensor: Any) -> Tensor:
@@ -104,7 +102,7 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """All rows of a tensor. If it is sharded, every rank must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -26,13 +25,16 @@ def generator(seed: int, name: str) -> torch.Generator:
 @contextmanager
 def _constructing(seed: int, initialise: Callable[[nn.Module], None]) -> Iterator[None]:
     """Seeded, with `initialise` in place of PyTorch's default for linear layers and embeddings."""
-    with (
-        torch.random.fork_rng(devices=[]),
-        patch.object(nn.Linear, "reset_parameters", lambda layer: initialise(layer)),
-        patch.object(nn.Embedding, "reset_parameters", lambda layer: initialise(layer)),
-    ):
+    defaults = {kind: kind.reset_parameters for kind in (nn.Linear, nn.Embedding)}
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        yield
+        try:
+            for kind in defaults:
+                kind.reset_parameters = lambda layer: initialise(layer)  # type: ignore[assignment, method-assign]
+            yield
+        finally:
+            for kind, default in defaults.items():
+                kind.reset_parameters = default  # type: ignore[assignment, method-assign]
 
 
 def without_weights(

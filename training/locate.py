@@ -12,18 +12,19 @@ HUB_FILES = ["*.json", "*.jinja", "tokenizer.model"]  # with safetensors: data o
 HUB_COPIES = ["*/*", "consolidated*"]  # the weights again: a trainer's checkpoints, or Meta's layout
 
 
-def list_runs(kind: str | None, finished: bool) -> list[Path]:
+def list_runs(kind: str | None, finished: bool | None) -> list[Path]:
     """The runs of one script, or of any (None), under out/, the most recently active last.
 
-    A run that was given up as diverged is neither finished nor worth resuming.
+    A run that was given up as diverged is neither finished nor worth resuming, and is listed only by None.
     """
     runs = []
     for record in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
         final = record.with_name("final")
         with suppress(UserError):  # one damaged run must not hide the others
             stored = read_json(record, "kind")
-            if final.exists() == finished and kind in (None, stored["kind"]) and not stored.get("diverged"):
-                runs.append(((final if finished else record).stat().st_mtime_ns, record.parent))
+            state = None if stored.get("diverged") else final.exists()
+            if finished in (None, state) and kind in (None, stored["kind"]):
+                runs.append(((final if state else record).stat().st_mtime_ns, record.parent))
     return [folder for _, folder in sorted(runs)]
 
 

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -19,33 +18,12 @@ from cli import UserError, import_extra
 from model import Llama
 from storage import read_json
 from tokenizer.codec import Tokenizer
-from training.distributed import whole
+from training.distributed import full_tensor
 from training.locate import HUB_COPIES, HUB_FILES
-
-__all__ = ["Lora", "choose_lora"]
 
 LORA_SCALE = 2.0  # alpha / rank. Stored adapters rely on it.
 _BLOCK = 64  # weights in NF4 that share one fp32 scale
 _BLOCK_BYTES = _BLOCK // 2 + 4
-
-
-@dataclass(frozen=True)
-class Lora:
-    rank: int
-    quantize: str | None = None  # "nf4" holds the frozen matrices in 4 bits
-
-
-def choose_lora(rank: int | None, quantize: str | None, sharded: bool) -> Lora | None:
-    """From --lora_rank, --quantize and --fsdp."""
-    if quantize:
-        if not rank:
-            raise UserError(
-                "--quantize needs --lora_rank, such as 16: weights held in 4 bits cannot be trained."
-            )
-        if sharded:
-            raise UserError("--quantize does not work with --fsdp. Leave one of them out.")
-        import_extra("bitsandbytes", "nf4")
-    return Lora(rank, quantize) if rank else None
 
 
 class _LoraLinear(nn.Module):
@@ -104,6 +82,8 @@ def parameter_count(weight: Tensor) -> int:
 
 def add_lora(model: Llama, rank: int, frozen_dtype: torch.dtype, quantize: str | None = None) -> None:
     """Rebuild a model that has no values yet."""
+    if quantize:
+        import_extra("bitsandbytes", "nf4")
     model.requires_grad_(False)
     for module in model.modules():
         if isinstance(module, (nn.Linear, nn.Embedding)):
@@ -116,25 +96,22 @@ def add_lora(model: Llama, rank: int, frozen_dtype: torch.dtype, quantize: str |
 
 
 @torch.no_grad()
-def end_token_warning(model: Llama, tokenizer: Tokenizer) -> str | None:
+def check_end_token(model: Llama, tokenizer: Tokenizer) -> None:
     """A frozen output layer can choose a token only if that token's row stands apart from the others.
 
     Tokens added to a trained model start as the mean of the rows, and unused ones end up alike.
     """
-    if model.lm_head.weight.requires_grad:
-        return None
-    end, rows = tokenizer.chat.stop_ids[0], whole(model.lm_head.weight)
+    end, rows = tokenizer.chat.stop_ids[0], full_tensor(model.lm_head.weight)
     mean = sum(part.float().sum(0) for part in rows.split(4096)) / len(rows)
     distances = torch.cat([(part.float() - rows[end]).norm(dim=1) for part in rows.split(4096)])
     to_nearest = distances.kthvalue(2).values.item()  # the first is the row itself
     to_mean = (rows[end] - mean).norm().item()
-    if min(to_nearest, to_mean) > 0.1 * distances.median().item():
-        return None
-    return (
-        f"warning: this model has never learnt its end token, {tokenizer.controls.get(end, end)}, and LoRA "
-        "leaves the output layer frozen, so its answers will not end. Leave out --lora_rank, or start from "
-        "a model that has been tuned for chat."
-    )
+    if min(to_nearest, to_mean) <= 0.1 * distances.median().item():
+        raise UserError(
+            f"this model has never learnt its end token, {tokenizer.controls.get(end, end)}, and LoRA leaves "
+            "the output layer frozen, so its answers would never end. Leave out --lora_rank, or start from a "
+            "model that has been tuned for chat."
+        )
 
 
 def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:

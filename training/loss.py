@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from training.devices import has_bf16
-
-__all__ = ["cross_entropy_sum", "map_logits", "token_log_probs"]
+from model import make_logits
+from training.devices import autocast, has_bf16
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of the hidden states and the output layer's weight
 
@@ -36,6 +35,12 @@ def cross_entropy_sum(batch: Any) -> Loss:
     return loss
 
 
+def cross_entropy(model: Any, batch: Any) -> dict[str, Tensor]:
+    """What validation scores, unless a script's Objective says otherwise."""
+    with autocast(model):
+        return {"loss": model(batch.inputs, batch.positions, loss=cross_entropy_sum(batch))}
+
+
 def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor) -> Loss:
     """`function(logits, targets, *per_target)` of each chunk of (n, V) fp32 logits, joined to (N, ...).
 
@@ -44,7 +49,7 @@ def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor)
 
     def loss(hidden: Tensor, weight: Tensor) -> Tensor:
         def chunk(states: Tensor, *rest: Tensor) -> Tensor:
-            return function(F.linear(states, weight).float(), *rest)
+            return function(make_logits(F.linear(states, weight)).float(), *rest)
 
         columns = (hidden.flatten(0, 1).index_select(0, batch.where), batch.targets, *per_target)
         chunks = zip(*(column.split(_chunking(hidden).chunk_rows // 2) for column in columns), strict=True)
@@ -61,7 +66,7 @@ def token_log_probs(batch: Any) -> Loss:
 def loss_and_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy, and the gradient of scale x it."""
     loss, backward, *_ = torch.func.vjp(
-        lambda x: F.cross_entropy(x.float(), targets, reduction="sum"), logits
+        lambda x: F.cross_entropy(make_logits(x).float(), targets, reduction="sum"), logits
     )
     return loss, backward(scale)[0]
 
@@ -86,7 +91,6 @@ class Chunking(NamedTuple):
     dtype: torch.dtype
     chunk_rows: int
     slice_logits: int
-    differentiate: Callable[..., Any] = loss_and_gradient
     fused: Callable[..., Tensor] | None = None  # fused_gradient, compiled
 
 
@@ -104,7 +108,8 @@ def _chunking(hidden: Tensor) -> Chunking:
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     chunk_rows, slice_logits = CHUNKING.get(kind) or CHUNKING["cuda"]  # any other GPU takes CUDA's
-    return Chunking(dtype, chunk_rows, slice_logits, fused=_KERNEL.get())
+    plain_logits = make_logits(empty := hidden.new_empty(0, 1)) is empty  # the fused kernel knows no others
+    return Chunking(dtype, chunk_rows, slice_logits, _KERNEL.get() if plain_logits else None)
 
 
 def chunked_cross_entropy(
@@ -127,7 +132,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         return
     try:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    except (RuntimeError, TypeError):  # only CUDA has it; before torch 2.13, fake tensors raise TypeError
+    except (RuntimeError, TypeError):  # only CUDA has it, and not in every torch
         for part, rows in zip(total.split(4096), a.split(4096), strict=True):
             part += torch.mm(rows, b, out_dtype=total.dtype) if a.is_cuda else rows.float().mm(b.float())
 
@@ -139,9 +144,9 @@ def _by_slices(chunk: Tensor, targets: Tensor, method: Chunking, scale: Tensor |
     losses = []
     for logits, wanted in zip(chunk.tensor_split(count), targets.tensor_split(count), strict=True):
         if scale is None:
-            loss = F.cross_entropy(logits.float(), wanted, reduction="sum")
+            loss = F.cross_entropy(make_logits(logits).float(), wanted, reduction="sum")
         else:
-            loss, logits[:] = method.differentiate(logits, wanted, scale)
+            loss, logits[:] = loss_and_gradient(logits, wanted, scale)
         losses.append(loss)
     return torch.stack(losses).sum()
 

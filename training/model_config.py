@@ -12,6 +12,7 @@ from model import Llama, ModelConfig
 from storage import FORMAT_VERSION, read_json, write_json
 from tokenizer.codec import Tokenizer
 from training.init import stored_buffers
+from training.plain_llama import computes_stock
 
 _FORK = "crialm_fork"  # a model_type that no other runtime will mistake for LLaMA
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -53,6 +54,8 @@ def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.
     kind: dict[str, Any] = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     if foreign := foreign_parts(model):
         kind = {"model_type": _FORK, "fork_fields": [name for name in foreign if name in fields]}
+    elif not computes_stock(model.config):
+        kind = {"model_type": _FORK, "fork_arithmetic": True}
     rest = {"hidden_act": "silu", "torch_dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **kind, **fields, **ids, **rest})
     stops = list(tokenizer.chat.stop_ids)
@@ -101,6 +104,8 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     config = ModelConfig(**values)  # type: ignore[arg-type]
     if stored.get("head_dim") not in (None, config.head_dim):
         lacking.append(f"head_dim = {stored['head_dim']}")
+    if stored.get("fork_arithmetic") and computes_stock(config):
+        lacking.append("the changes to LLaMA's arithmetic that this model was trained with")
     if lacking:
         raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
     return config

@@ -3,21 +3,18 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from training.distributed import broadcast, local, own_rows, rank, whole, world_size
-
-if TYPE_CHECKING:  # the settings import this file, and the recipe imports them
-    from training.recipe import Recipe
-
-__all__ = ["OPTIMIZERS"]
+from cli import UserError
+from training.config import Recipe
+from training.distributed import broadcast, full_tensor, local, own_rows, rank, world_size
 
 Weights = dict[str, nn.Parameter]
-_BATCH_ELEMENTS = 70_000_000  # in one batch of matrices; bounds Muon's temporaries to about 0.6 GiB in bf16
+BATCH_ELEMENTS = 70_000_000  # in one batch of matrices; bounds Muon's temporaries to about 0.6 GiB in bf16
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -37,7 +34,7 @@ def _rounds(weights: list[Tensor]) -> Iterator[list[list[Tensor]]]:
     """Batches of weights of one shape, at most one for each rank at a time."""
     for shape, same in itertools.groupby(sorted(weights, key=lambda w: w.shape), lambda w: w.shape):
         alike = list(same)
-        size = max(1, min(_BATCH_ELEMENTS // shape.numel(), -(-len(alike) // world_size())))
+        size = max(1, min(BATCH_ELEMENTS // shape.numel(), -(-len(alike) // world_size())))
         batches = [alike[start : start + size] for start in range(0, len(alike), size)]
         yield from (batches[start : start + world_size()] for start in range(0, len(batches), world_size()))
 
@@ -48,7 +45,7 @@ class _Muon(Optimizer):
     A weight with more dimensions is a stack of matrices, such as a layer's experts.
     """
 
-    def __init__(self, matrices: list[nn.Parameter], recipe: "Recipe", dtype: torch.dtype) -> None:
+    def __init__(self, matrices: list[nn.Parameter], recipe: Recipe, dtype: torch.dtype) -> None:
         options = {"momentum": recipe.momentum, "weight_decay": recipe.weight_decay}
         super().__init__(matrices, {"lr": 0.0, "factor": 1.0, **options})
         self._dtype = dtype
@@ -68,17 +65,17 @@ class _Muon(Optimizer):
             for batches in _rounds(weights):
                 self._update(batches, group["lr"])
 
-    def _update(self, batches: list[list[Tensor]], rate: float) -> None:
+    def _update(self, batches: list[list[Tensor]], lr: float) -> None:
         """Rank i orthogonalises the whole of batch i and shares it, so the update is that of one process."""
         shape, device, mine = batches[0][0].shape, batches[0][0].device, []
         for owner, batch in enumerate(batches):
-            directions = [whole(weight.grad) for weight in batch]  # under FSDP every rank takes part
+            directions = [full_tensor(weight.grad) for weight in batch]  # under FSDP every rank takes part
             if owner == rank():
                 mine = directions
         del directions
         if mine:
             result = _orthogonalise(torch.stack(mine).view(-1, *shape[-2:]), self._dtype).view(-1, *shape)
-        alpha = -rate * 0.2 * max(shape[-2:]) ** 0.5  # AdamW's size (Liu et al., 2025): one rate serves both
+        alpha = -lr * 0.2 * max(shape[-2:]) ** 0.5  # AdamW's size (Liu et al., 2025): one rate serves both
         for owner, batch in enumerate(batches):
             updates = (
                 result
@@ -89,14 +86,14 @@ class _Muon(Optimizer):
             torch._foreach_add_(list(map(local, batch)), rows, alpha=alpha)
 
 
-def _muon_and_adamw(weights: Weights, recipe: "Recipe", dtype: torch.dtype) -> list[Optimizer]:
+def _muon_and_adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
     matrices = {name: weight for name, weight in weights.items() if ".layers." in name and weight.ndim > 1}
     rest = {name: weight for name, weight in weights.items() if name not in matrices}
     muon = _Muon(list(matrices.values()), recipe, dtype)
     return [muon, *_adamw(rest, recipe, dtype)] if rest else [muon]
 
 
-def _adamw(weights: Weights, recipe: "Recipe", dtype: torch.dtype) -> list[Optimizer]:
+def _adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
     rest = dict(weights)
     groups: list[dict[str, Any]] = []
     if factor := recipe.embedding_factor:  # they shrink by the same share an update as the matrices do
@@ -120,35 +117,39 @@ def _adamw(weights: Weights, recipe: "Recipe", dtype: torch.dtype) -> list[Optim
 
 
 # What --optimizer may name. Add yours, such as: "sgd": lambda weights, recipe, dtype: [SGD(weights.values())]
-OPTIMIZERS: dict[str, Callable[[Weights, "Recipe", torch.dtype], list[Optimizer]]] = {
+OPTIMIZERS: dict[str, Callable[[Weights, Recipe, torch.dtype], list[Optimizer]]] = {
     "muon": _muon_and_adamw,
     "adamw": _adamw,
 }
-BUILT_IN = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
 
 
-def build_optimizers(weights: Weights, recipe: "Recipe", dtype: torch.dtype) -> list[Optimizer]:
+def trained_weights(model: nn.Module) -> Weights:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     """Each group's `factor` is its learning rate over the schedule's.
 
     Of the groups that name none, the first follows the schedule, and the others keep their ratio to it.
     """
-    optimizers = OPTIMIZERS[recipe.optimizer](dict(weights), recipe, dtype)
+    if recipe.optimizer not in OPTIMIZERS:
+        raise UserError(f"--optimizer {recipe.optimizer} is not known. Use one of {', '.join(OPTIMIZERS)}.")
+    dtype = getattr(model, "autocast_dtype", torch.float32)
+    optimizers = OPTIMIZERS[recipe.optimizer](trained_weights(model), recipe, dtype)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if "factor" not in group]
     for group in groups:
         group["factor"] = float(group["lr"] / groups[0]["lr"]) if groups[0].get("lr") else 1.0
     return optimizers
 
 
-def describe_optimizers(weights: Weights, optimizers: list[Optimizer], recipe: "Recipe") -> Iterator[str]:
+def describe_optimizers(model: nn.Module, optimizers: list[Optimizer]) -> Iterator[str]:
     """Which weights each optimizer got, with the layers' numbers left out."""
-    names = {w: re.sub(r"^model\.(layers\.)?|\b\d+\.|\.weight$", "", name) for name, w in weights.items()}
+    names = {
+        w: re.sub(r"^model\.(layers\.)?|\b\d+\.|\.weight$", "", name) for name, w in model.named_parameters()
+    }
     for optimizer in optimizers:
-        kind = type(optimizer).__name__.lstrip("_")
         for group in optimizer.param_groups:
-            members = list(dict.fromkeys(names.get(weight, "others") for weight in group["params"]))
-            rate, decay = group["factor"], group.get("weight_decay", 0)
-            if members:
-                options = f"{rate:.3g}x the learning rate, weight decay {decay:.3g}"
-                yield f"{kind} at {options}: {', '.join(members)}"
-            if "embed_tokens" in members and recipe.embedding_factor and rate == 1:
-                yield "warning: large embeddings need their own learning rate. Use --weight_init plain"
+            if members := dict.fromkeys(names.get(weight, "others") for weight in group["params"]):
+                decay = group.get("weight_decay", 0)
+                options = f"{group['factor']:.3g}x the learning rate, weight decay {decay:.3g}"
+                yield f"{type(optimizer).__name__.lstrip('_')} at {options}: {', '.join(members)}"

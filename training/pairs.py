@@ -4,7 +4,6 @@ Shapes: P pairs, whose answers have N tokens in all.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,9 @@ import torch
 from torch import Tensor
 
 from corpus.pairs import PairRow
-from corpus.rows import Data
 from training.batches import collate
 from training.devices import widest_float
 from training.loss import Loss, token_log_probs
-
-__all__ = ["PairBatch", "answer_log_probs", "made_up_pair", "with_pair_batches"]
 
 
 class PairBatch(NamedTuple):
@@ -36,47 +32,20 @@ class PairBatch(NamedTuple):
         return len(self.numbers)
 
 
-class _PairRows:
-    """A source of `PairRow`s that knows how to collate them."""
-
-    def __init__(self, rows: Any) -> None:
-        self._rows = rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._rows[index]
-
-    def locate(self, index: int) -> str:
-        return self._rows.locate(index)
-
-    @property
-    def reference(self) -> np.ndarray:
-        return self._rows.reference
-
-    @staticmethod
-    def collate(rows: Sequence[Any]) -> PairBatch:
-        batch: Any = collate(rows)
-        answers, count = [], 0
-        for row in rows:
-            answers.append(row.answers.ravel() + 2 * count)
-            count += len(row.numbers)
-        if not len(batch.targets):  # a rank's filler has no targets, and so no pairs
-            count = 0
-        return PairBatch._make(
-            (
-                *batch,
-                torch.from_numpy(np.concatenate(answers))[batch.where],
-                torch.from_numpy(np.concatenate([row.numbers for row in rows])[:count]),
-                torch.from_numpy(np.concatenate([row.reference for row in rows])[:count]),
-            )
-        )
-
-
-def with_pair_batches(data: Data) -> Data:
-    held_out: dict[str, Any] = {name: _PairRows(rows) for name, rows in data.validation.items()}
-    return replace(data, train=_PairRows(data.train), validation=held_out)
+def collate_pairs(rows: Sequence[Any]) -> PairBatch:
+    batch: Any = collate(rows)
+    answers, count = [], 0
+    for row in rows:
+        answers.append(row.answers.ravel() + 2 * count)
+        count += len(row.numbers)
+    if not len(batch.targets):  # a rank's filler has no targets, and so no pairs
+        count = 0
+    return PairBatch(  # type: ignore[misc]
+        *batch,
+        answers=torch.from_numpy(np.concatenate(answers))[batch.where],
+        numbers=torch.from_numpy(np.concatenate([row.numbers for row in rows])[:count]),
+        reference=torch.from_numpy(np.concatenate([row.reference for row in rows])[:count]),
+    )
 
 
 def made_up_pair(length: int) -> PairRow:

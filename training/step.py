@@ -2,66 +2,65 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from cli import UserError
-from training.batches import Loader, to_device
-from training.devices import autocast, is_out_of_memory
-from training.distributed import add_up, fail_together, local, rank, world_size
+from training.batches import to_device
+from training.config import ForwardBackward, TrainState
+from training.devices import autocast as autocast  # the scripts take it from here
+from training.devices import is_out_of_memory
+from training.distributed import all_reduce, fail_together, local, rank, world_size
 from training.loss import compiled_kernel
-from training.objective import ForwardBackward
-from training.state import TrainState
 
-__all__ = ["StepResult", "accumulate_gradients", "autocast", "clip_gradients", "optimizer_step"]
-
+_T = TypeVar("_T")
 _SCALE_GROWTH_INTERVAL = 1000  # updates without an overflow, after which fp16's loss scale is doubled
 
 
 @dataclass
-class StepResult:
-    position: int  # of the update's first sequence in the data
-    rate: float = 0.0  # the learning rate, filled in when the update is logged
-    loss: float = math.nan  # per target token, or whatever else the batches' `denominator` counts
-    grad_norm: float = math.nan  # before clipping
-    targets: int = 0
-    retries: list[tuple[str, str]] = field(default_factory=list)  # each one's event and explanation
-    terms: dict[str, float] = field(default_factory=dict, kw_only=True)  # what else forward_backward returned
+class Update:
+    position: int  # of its first sequence in the data
+    loss: float  # per target token, or whatever else the batches' `denominator` counts
+    grad_norm: float  # before clipping
+    targets: int
+    terms: dict[str, float] = field(default_factory=dict)  # what else forward_backward returned
 
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
-    @property
-    def skipped(self) -> bool:
-        return not self.finite
 
-
-def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> StepResult:
-    """Leave on the weights the next update's gradient, averaged over its targets on all ranks.
-
-    The update is redone with less memory, a lower fp16 loss scale or no compiling, if need be.
-    """
+def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> Update:
+    """Leave on the weights the next update's gradient, averaged over its targets on all ranks."""
     state = run.state
-    result, first_scale = StepResult(run.position), state.loss_scale
-    while retry := _attempt(state, run.loader, result, forward_backward):
-        result.retries.append(retry)
+    indices = range(run.position, run.position + state.config.recipe.total_batch_size)
+
+    def passes() -> Update:
+        with fail_together():  # so that all ranks can save, if the data fails one
+            batches = run.loader.get(indices, state.plan.batch_size)
+        return run_passes(state, batches, run.position, forward_backward)
+
+    first_scale, update = state.loss_scale, with_retries(state, passes)
+    while math.isfinite(update.loss) and not update.finite and state.loss_scale > 2:
+        state.loss_scale, state.steady_updates = state.loss_scale / 2, 0
+        state.events.append(("loss_scale", f"fp16 overflow; redone at a loss scale of {state.loss_scale:g}"))
+        update = with_retries(state, passes)
     state.safe_to_save = False  # the weights are about to change, and the step is not yet counted
 
-    if not (result.finite and result.targets):
+    if not (update.finite and update.targets):
         state.model.zero_grad()
         state.loss_scale = first_scale  # the scale was not to blame
     elif state.plan.dtype == torch.float16:
         torch._foreach_mul_(gradients(state.model), 1 / state.loss_scale)
         state.steady_updates += 1
         if state.steady_updates >= _SCALE_GROWTH_INTERVAL:
-            state.set_loss_scale(state.loss_scale * 2)
-    return result
+            state.loss_scale, state.steady_updates = state.loss_scale * 2, 0
+    return update
 
 
 def clip_gradients(model: nn.Module, max_norm: float, norm: float) -> None:
@@ -73,7 +72,6 @@ def clip_gradients(model: nn.Module, max_norm: float, norm: float) -> None:
 def optimizer_step(optimizers: Sequence[torch.optim.Optimizer], learning_rate: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["scheduled"] = learning_rate  # for the log
             group["lr"] = learning_rate * group.get("factor", 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -84,36 +82,22 @@ def gradients(model: nn.Module) -> list[Tensor]:
 
 
 def run_passes(
-    state: TrainState, batches: Sequence[Any], result: StepResult, forward_backward: ForwardBackward
-) -> None:
-    """Leave the gradients, times the loss scale, on the weights, and the figures in `result`."""
+    state: TrainState, batches: Sequence[Any], position: int, forward_backward: ForwardBackward
+) -> Update:
+    """Run the script's step on each micro-batch, which leaves the gradients times the loss scale."""
+    device = state.plan.device
     state.model.zero_grad()
     counts = torch.tensor([(len(batch.targets), batch.denominator) for batch in batches]).view(-1, 2)
-    result.targets, count = add_up(counts.sum(0)).tolist()
+    targets, count = all_reduce(counts.sum(0)).tolist()
     count = max(1, count)
 
     # Seeded by the place in the data, so a fork's dropout needs no random state saved.
-    seed = hash((state.config.seed, result.position, rank())) % 2**32
+    seed = hash((state.config.settings.seed, position, rank())) % 2**32
     torch.default_generator.manual_seed(seed)
-    if state.plan.device.type in ("cuda", "mps"):
-        torch.get_device_module(state.plan.device).manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
 
     scale = state.loss_scale * world_size() / count  # DDP and FSDP average over the ranks; we want the sum
-    sums = sum_passes(state, batches, scale, forward_backward)
-    norm = nn.utils.get_total_norm(gradients(state.model)).to(state.plan.device)
-    copies = 1 if state.plan.sharded else world_size()  # of each gradient, over the ranks
-    figures = torch.stack((norm**2 / copies, *sums.values()))
-    squared_norm, *totals = add_up(figures).tolist()  # the update's one host sync
-    result.terms = {name: total / count for name, total in zip(sums, totals, strict=True)}
-    result.loss = result.terms.pop("loss")
-    result.grad_norm = math.sqrt(squared_norm) / state.loss_scale
-
-
-def sum_passes(
-    state: TrainState, batches: Sequence[Any], scale: float, forward_backward: ForwardBackward
-) -> dict[str, Tensor]:
-    """Run the script's step on each micro-batch, and add up what it returns. Never waits for the device."""
-    device = state.plan.device
     sums: dict[str, Any] = {}
     for number, batch in enumerate(batches, 1):
         # DDP syncs once, on the last. FSDP must reduce each time, or every rank would hold whole gradients.
@@ -124,48 +108,47 @@ def sum_passes(
             raise UserError('forward_backward must return a dict of sums, with one named "loss".')
         for name, term in sorted(terms.items()):
             sums[name] = sums.get(name, 0) + torch.as_tensor(term, device=device).detach().float().sum()
-    return sums
+
+    norm = nn.utils.get_total_norm(gradients(state.model)).to(device)
+    copies = 1 if state.plan.sharded else world_size()  # of each gradient, over the ranks
+    squared_norm, *totals = all_reduce(
+        torch.stack((norm**2 / copies, *sums.values()))
+    ).tolist()  # the one sync
+    means = {name: total / count for name, total in zip(sums, totals, strict=True)}
+    return Update(position, means.pop("loss"), math.sqrt(squared_norm) / state.loss_scale, targets, means)
 
 
 @contextmanager
-def eval_mode(state: TrainState, training: bool = False) -> Iterator[None]:
-    """For passes outside the updates. They run eagerly, as each of their shapes would be compiled anew."""
-    modes = {module: module.training for module in state.model.modules()}
-    kernel, state.loss_kernel = state.loss_kernel, None
-    rehearsal, state.model.rehearsal = state.model.rehearsal, True
+def rehearsing(state: TrainState, training: bool = False) -> Iterator[None]:
+    """For passes that make no update. They run eagerly, as each of their shapes would be compiled anew."""
+    model = state.model
+    modes = {module: module.training for module in model.modules()}
+    before = state.loss_kernel, model.rehearsal, model.step
+    state.loss_kernel, model.rehearsal = None, True
     if not training:
-        state.model.eval()
+        model.eval()
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        state.loss_kernel = kernel
-        state.model.rehearsal = rehearsal
-        state.model.zero_grad()
+        state.loss_kernel, model.rehearsal, model.step = before
+        model.zero_grad()
         for module, mode in modes.items():
             module.training = mode
 
 
-def _attempt(
-    state: TrainState, loader: Loader, result: StepResult, forward_backward: ForwardBackward
-) -> tuple[str, str] | None:
-    """Run an update's passes. If they must be redone, mend the cause, and return an event and why."""
-    with fail_together():  # so that all ranks can save, if the data fails one
-        batches = loader.get(result.position, state.plan.batch_size)
-    try:
-        run_passes(state, batches, result, forward_backward)
-    except (UserError, OSError):
-        raise
-    except Exception as error:  # the backward pass is compiled at first use, and may raise anything
-        if not is_out_of_memory(error):
-            return "compile", _stop_compiling(state, error)
-    else:
-        overflowed = math.isfinite(result.loss) and not math.isfinite(result.grad_norm)
-        if overflowed and state.loss_scale > 2:
-            state.set_loss_scale(state.loss_scale / 2)
-            return "loss_scale", f"fp16 overflow; redone at a loss scale of {state.loss_scale:g}"
-        return None
-    return "out_of_memory", _use_less_memory(state)  # out here, the traceback has let go of its tensors
+def with_retries(state: TrainState, passes: Callable[[], _T]) -> _T:
+    """Run `passes`, and again with less memory or without torch.compile until they get through."""
+    while True:
+        try:
+            return passes()
+        except (UserError, OSError):
+            raise
+        except Exception as error:  # the backward pass is compiled at first use, and may raise anything
+            if not is_out_of_memory(error):
+                state.events.append(("compile", _stop_compiling(state, error)))
+                continue
+        state.events.append(("out_of_memory", _use_less_memory(state)))  # the traceback has let go by now
 
 
 def _stop_compiling(state: TrainState, error: Exception) -> str:

@@ -22,8 +22,6 @@ from training.locate import list_checkpoints
 from training.lora import base_link, base_of, find_adapters, merge_adapters, quantized
 from training.model_config import read_config, write_config
 
-__all__ = ["load_model", "save_model"]
-
 NamedTensors = Iterable[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 2**30  # also the most that saving holds in host memory
 _CHECKSUMS = "checksums.json"
