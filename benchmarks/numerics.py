@@ -2,7 +2,9 @@
 
 import argparse
 import gc
+import re
 import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +15,7 @@ from ours import Ours, RandomRows, default_config
 
 from corpus.rows import IGNORE
 from training.devices import pick_device, pick_dtype
-from training.state import Plan
+from training.fast_paths import check_fast_paths
 from training.step import accumulate_gradients
 
 DEVICE = pick_device()
@@ -48,16 +50,21 @@ def plain_gradients(run, rows, dtype):
 
 
 def faults(config, rows):
-    run = Ours(config, rows, COUNT, Plan(DEVICE, DTYPE, COUNT, compile=True))
+    run = Ours(config, rows, total_batch_size=COUNT, batch_size=COUNT, compile="on")
     torch._dynamo.config.suppress_errors = False  # so that a failure shows among the retries
     stats = torch._dynamo.utils.counters["stats"]
-    run()
+    check_fast_paths(run.state, rows)  # which compiles what the updates then use
     graphs = stats["unique_graphs"]
     run()
+    start = time.perf_counter()
+    check_fast_paths(run.state, rows)
+    print(f"  the start-up check takes {time.perf_counter() - start:.2f} s")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         update = accumulate_gradients(run, run.script.forward_backward)
     found, recompiled = gradients(run.model), stats["unique_graphs"] - graphs
-    attention = sorted({event.key for event in profile.key_averages() if "_scaled_dot_product" in event.key})
+    attention = sorted(
+        event.key for event in profile.key_averages() if re.search("_scaled_dot_product|varlen", event.key)
+    )
     loss, exact = plain_gradients(run, rows, torch.float32)
     rounded = exact if torch.float32 == DTYPE else plain_gradients(run, rows, DTYPE)[1]
     ours, plain = (
@@ -71,10 +78,9 @@ def faults(config, rows):
 
     if run.state.loss_kernel is None:
         yield "it ran without torch.compile"
-    for one in (*run.updates, update):
-        yield from (message for kind, message in one.retries if kind != "loss_scale")
+    yield from (message for kind, message in run.state.events if kind != "loss_scale")
     if recompiled:
-        yield "it was compiled again after the first update"
+        yield "it was compiled again after the start-up check"
     if not attention or any("math" in name for name in attention):  # compiled, math attention leaves no name
         yield "attention ran on the math kernel"
     if not abs(update.loss - loss) < 0.01:
@@ -93,7 +99,7 @@ def main():
     torch.compiler.set_stance(force_backend=options.backend)
     config, failed = default_config(options.preset, options.vocab_size, options.length), False
     grouped = replace(config, num_hidden_layers=2, num_key_value_heads=2)
-    cases = {"pretraining": (config, False), "packed SFT": (config, True), "grouped heads": (grouped, False)}
+    cases = {"pretraining": (config, False), "grouped heads": (grouped, False), "packed SFT": (grouped, True)}
     for name, (shape, packed) in cases.items():
         print(f"{name}, vocabulary {shape.vocab_size:,}, {DTYPE}", flush=True)
         for fault in faults(shape, RandomRows(shape.vocab_size, options.length, packed)):

@@ -8,6 +8,8 @@ nanochat: the model and optimizer of a checkout that the user brings.
 import contextlib
 import dataclasses
 import io
+import itertools
+import math
 import sys
 
 import torch
@@ -104,20 +106,33 @@ def peer(name, config, device, dtype, compile=False):
     return model, update
 
 
-def nanochat(checkout, config, device, compile=False):
-    """As `peer`, at our width, depth and vocabulary, with full attention. It chooses its own precision."""
+def nanochat(checkout, config, device, compile=False, steps=10_000, scale=1.0):
+    """As `peer`, at our hidden size, depth and vocabulary, with full attention. It chooses its own precision.
+
+    The learning rates (times `scale`) and the schedules over `steps` updates are those of its 92d63d4.
+    """
     sys.path.append(str(checkout))
     from nanochat.gpt import GPT, GPTConfig
 
     shape = {"n_embd": config.hidden_size, "n_layer": config.num_hidden_layers, "window_pattern": "L"}
     shape |= {"n_head": config.num_attention_heads, "n_kv_head": config.num_key_value_heads}
+    lrs = {"unembedding_lr": 0.008, "embedding_lr": 0.3, "matrix_lr": 0.02, "scalar_lr": 0.5}
     with contextlib.redirect_stdout(io.StringIO()):
         model = GPT(GPTConfig(config.max_position_embeddings, config.vocab_size, **shape)).to(device)
         model.init_weights()
-        optimizer = model.setup_optimizer()
-    forward = torch.compile(model, dynamic=False) if compile else model
+        optimizer = model.setup_optimizer(**{name: lr * scale for name, lr in lrs.items()})
+    forward, counter = torch.compile(model, dynamic=False) if compile else model, itertools.count()
 
     def update(inputs, targets, passes=1):
+        index = next(counter)
+        warm_up, decay = (index + 1) / min(40, steps / 10), max(0, 1 - (1 - index / steps) / 0.65)
+        muon = {
+            "momentum": min(0.85 + 0.0003 * index, 0.97 - 0.07 * decay),
+            "weight_decay": 0.28 * math.cos(math.pi / 2 * index / steps) ** 2,
+        }
+        for group in optimizer.param_groups:
+            group.update(muon if group["kind"] == "muon" else {})
+            group["lr"] = group["initial_lr"] * min(warm_up, 1 - 0.95 * decay)
         with torch.compiler.set_stance("default" if compile else "force_eager"):  # its optimizer compiles
             loss = _accumulate(forward, inputs.to(device), targets.to(device), passes)
             optimizer.step()

@@ -38,7 +38,6 @@ from corpus.finetuning import load_finetuning
 from corpus.pretraining import load_pretraining
 from corpus.sample import SAMPLE_CHATS, SAMPLE_DIR, SAMPLE_PAIRS, prepare_sample
 from runtime.curves import read_metrics
-from runtime.memory import least_memory
 from tokenizer.codec import load_tokenizer
 from training.init import starting_values
 from training.locate import list_checkpoints
@@ -128,7 +127,7 @@ def strike(fault, generator, home):
 
 
 def script(command, in_update=lambda run: None):
-    """As from a shell, but without the plot and the memory plan's trace, which are most of a toy launch."""
+    """As from a shell, but without the plot, which is most of a toy launch."""
     name, *flags = command.split()
     module = importlib.import_module(name)
     accumulate = module.accumulate_gradients
@@ -142,7 +141,6 @@ def script(command, in_update=lambda run: None):
         mock.patch.object(sys, "argv", [f"{name}.py", *flags]),
         mock.patch.object(module, "accumulate_gradients", watched),
         mock.patch("runtime.logger.draw_curves"),
-        mock.patch("runtime.micro_batch.trace_memory", lambda config, plan, *_: least_memory(config, plan)),
     ):
         cli.launch(module.main, module.Settings)
 
@@ -212,8 +210,8 @@ class Victim:
 
     def put_base(self, which):
         replace_folder(self.base, f"kept/{which}")
-        if self.job.unfinished_base:
-            shutil.rmtree(self.base / "final")
+        if self.job.unfinished_base:  # a checkpoint, as its own run may prune it
+            replace_folder(self.base, f"kept/{which}/checkpoints/step_000040")
 
     def launch(self, fault=None):
         script, begun = self.job.command.split()[0], Path("run/settings.json").exists()

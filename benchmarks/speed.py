@@ -18,25 +18,24 @@ from corpus.finetuning import load_finetuning
 from corpus.rows import IGNORE
 from corpus.sample import SAMPLE_CHATS, prepare_sample
 from inference.generation import Generator, Sampling
-from runtime.sizes import model_sizes
+from model import HAS_VARLEN, ModelConfig
 from tokenizer.codec import load_tokenizer
-from training.devices import GIB, peak_flops, pick_device, pick_dtype
-from training.recipe import Recipe
-from training.state import Plan, RunConfig
+from training.devices import GIB, pick_device, pick_dtype
+from training.hardware import flops_per_token, target_hardware
+from training.settings import TrainSettings
 from training.weights import load_model, save_model
 
-LENGTH = 512
 DEVICE = pick_device()
 DTYPE = pick_dtype("auto", DEVICE)
 
 
-def ours(config, rows, count, compile=False, **flags):
-    return Ours(config, rows, count, Plan(DEVICE, DTYPE, count, compile=compile), **flags)
+def ours(config, rows, options, compile=False, plan=None, **flags):
+    sizes = {"total_batch_size": options.rows, "batch_size": -(-options.rows // options.passes)}
+    return Ours(config, rows, plan, compile="on" if compile else "off", **sizes, **flags)
 
 
-def fitted(model, update, batch):
-    """A peer's update, in as few passes as fit in memory. Ours finds that out by itself."""
-    passes = 1
+def fitted(model, update, batch, passes):
+    """A peer's update, in more passes if it does not fit in memory. Ours finds that out by itself."""
     while DEVICE.type == "cuda" and passes < len(batch[0]):
         try:
             update(*batch, passes=passes)
@@ -56,7 +55,7 @@ def release():
 
 def race(title, builders, config, options):
     """On a CPU the contestants take turns. A GPU is steadier and smaller, so it holds one at a time."""
-    side, tokens = 8192 if DEVICE.type == "cuda" else 4 * config.hidden_size, options.rows * LENGTH
+    side, tokens = 8192 if DEVICE.type == "cuda" else 4 * config.hidden_size, options.rows * options.length
 
     def product():
         matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
@@ -70,25 +69,25 @@ def race(title, builders, config, options):
         del jobs
         release()
     ceiling = 8 * side**3 / times.pop("product")[0]
-    sizes = model_sizes(RunConfig(config, Recipe(LENGTH, options.rows, 1, "adamw", 0.0)))
-    flops = sizes.flops_per_token() * tokens
-    print(f"{title}, {options.rows} rows of {LENGTH}; matrix products reach {ceiling / 1e9:,.0f} GFLOP/s")
+    flops, hardware = flops_per_token(config, options.length) * tokens, target_hardware(TrainSettings())
+    first = next(iter(times))
+    print(f"{title}, {options.rows} x {options.length}; matrix products reach {ceiling / 1e9:,.0f} GFLOP/s")
     for name, (seconds, spread) in times.items():
         line = f"  {name:16} {tokens / seconds:9,.0f} tokens/s (spread {spread:3.0%})"
-        line += f"  {times['plain'][0] / seconds:.2f}x plain  {flops / seconds / ceiling:.0%} of the ceiling"
+        line += f"  {times[first][0] / seconds:.2f}x {first}  {flops / seconds / ceiling:.0%} of the ceiling"
         line += f"  step peak {peaks[name] / GIB:.2f} GiB beyond weights and optimizer"
-        peak = peak_flops(DEVICE)
+        peak = hardware.gpu and hardware.peak_flops()
         print(line + (f"  utilisation (MFU) {flops / seconds / peak:.0%}" if peak else ""), flush=True)
 
 
 def rivals(config, options, names, compile):
-    rows = RandomRows(config.vocab_size)
+    rows = RandomRows(config.vocab_size, options.length)
     batch = tensors([rows[index] for index in range(options.rows)])
 
     def build(name):
         if name == "nanochat":
-            return fitted(*nanochat(options.nanochat, config, DEVICE, compile), batch)
-        return fitted(*peer(name, config, DEVICE, DTYPE, compile), batch)
+            return fitted(*nanochat(options.nanochat, config, DEVICE, compile), batch, options.passes)
+        return fitted(*peer(name, config, DEVICE, DTYPE, compile), batch, options.passes)
 
     return {name: functools.partial(build, name) for name in names}
 
@@ -99,20 +98,37 @@ def pretraining(config, options):
     builders = rivals(config, options, names, options.compile)
     for name in ("adamw", "muon"):
         builders[f"ours, {name}"] = functools.partial(
-            ours, config, RandomRows(config.vocab_size), options.rows, options.compile, optimizer=name
+            ours,
+            config,
+            RandomRows(config.vocab_size, options.length),
+            options,
+            options.compile,
+            optimizer=name,
         )
     race(f"pretraining, {'compiled' if options.compile else 'eager'}", builders, config, options)
 
 
 def defaults(config, options):
-    """Each as it comes: the plain recipe eager, and ours and nanochat compiled on a GPU."""
-    compile = DEVICE.type == "cuda"
-    builders = rivals(config, options, ["plain"], False)
-    if compile:
-        builders["plain, compiled"] = rivals(config, options, ["plain"], True)["plain"]
-    builders["ours"] = functools.partial(ours, config, RandomRows(config.vocab_size), options.rows, compile)
-    builders |= rivals(config, options, ["nanochat"] * bool(options.nanochat), compile)
+    """All compiled on a GPU, with --int8 too where torchao is installed."""
+    compile, rows = DEVICE.type == "cuda", RandomRows(config.vocab_size, options.length)
+    builders = rivals(config, options, ["plain"] + ["nanochat"] * bool(options.nanochat), compile)
+    builders["ours"] = functools.partial(ours, config, rows, options, compile)
+    if importlib.util.find_spec("torchao") and torch.float16 != DTYPE:
+        builders["ours, --int8"] = functools.partial(ours, config, rows, options, compile, int8=True)
     race("pretraining, defaults", builders, config, options)
+
+
+def packed(config, options):
+    """Packed SFT through the mask, and through varlen_attn where it runs. A GPU takes SmolLM2's shape."""
+    on_gpu = DEVICE.type == "cuda"
+    if on_gpu:
+        config = ModelConfig(49152, 576, 1536, 30, 9, 3, 2048)
+        options = argparse.Namespace(**vars(options) | {"length": 2048, "rows": 16, "passes": 4})
+    rows = RandomRows(config.vocab_size, options.length, packed=True)
+    builders = {"mask": functools.partial(ours, config, rows, options, on_gpu, {"varlen": False})}
+    if HAS_VARLEN and target_hardware(TrainSettings()).runs_flash(config.head_dim):
+        builders["varlen_attn"] = functools.partial(ours, config, rows, options, on_gpu)
+    race("packed SFT", builders, config, options)
 
 
 def conversations(row):
@@ -131,7 +147,7 @@ def padded(group, length):
 
 def sft(config, options):
     tokenizer = load_tokenizer(options.tokenizer or prepare_sample())
-    rows = load_finetuning(options.chats, tokenizer, LENGTH, 0, "utf-8", False).train
+    rows = load_finetuning(options.chats, tokenizer, options.length, 0, "utf-8", False).train
     chats = [chat for index in range(len(rows)) for chat in conversations(rows[index])]
     random.Random(0).shuffle(chats)
     # Time goes by shape, and shapes vary: so each is timed at its typical one over the whole set.
@@ -141,9 +157,11 @@ def sft(config, options):
     typical = min(zip(longest, groups, strict=True), key=lambda pair: abs(pair[0] - mean))
     update = peer("plain", config, DEVICE, DTYPE)[1]
     jobs = {
-        "padded to 512": functools.partial(update, *padded(chats[: options.rows], LENGTH)),
+        f"padded to {options.length}": functools.partial(
+            update, *padded(chats[: options.rows], options.length)
+        ),
         "padded to the longest of 16": functools.partial(update, *padded(typical[1], typical[0])),
-        "ours, packed": ours(config, rows, options.rows, optimizer="adamw"),
+        "ours, packed": ours(config, rows, options, optimizer="adamw"),
     }
     per_update = dict(zip(jobs, (options.rows, 16, options.rows * len(chats) / len(rows)), strict=True))
     times = interleaved(jobs, options.repeats)
@@ -183,11 +201,15 @@ def generation(config, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=["pretraining", "defaults", "sft", "generation"])
+    parser.add_argument(
+        "parts", nargs="+", choices=["pretraining", "defaults", "packed", "sft", "generation"]
+    )
     parser.add_argument("--preset", default="base" if DEVICE.type == "cuda" else "small")
     parser.add_argument("--vocab_size", type=int, default=64793)
     parser.add_argument("--rows", type=int, default=32 if DEVICE.type == "cuda" else 4)
-    parser.add_argument("--repeats", type=int, default=9 if DEVICE.type == "cuda" else 3)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--passes", type=int, default=1, help="of gradient accumulation")
+    parser.add_argument("--repeats", type=int, default=5 if DEVICE.type == "cuda" else 3)
     parser.add_argument("--compile", action="store_true")
     installed = [name for name in ("transformers", "litgpt") if importlib.util.find_spec(name)]
     parser.add_argument("--peers", nargs="*", choices=installed, default=installed)
@@ -195,7 +217,7 @@ def main():
     parser.add_argument("--chats", nargs="+", default=[str(SAMPLE_CHATS)])
     parser.add_argument("--tokenizer", type=Path)
     options = parser.parse_args()
-    config = default_config(options.preset, options.vocab_size, LENGTH)
+    config = default_config(options.preset, options.vocab_size, options.length)
     print(
         f"{options.preset}, vocabulary {options.vocab_size:,}, {DEVICE}, {DTYPE},",
         f"{torch.get_num_threads()} threads",

@@ -1,208 +1,137 @@
-"""Tokens and time to a validation loss: pretrain.py's defaults against tuned AdamW, and against nanochat.
+"""A race to a validation loss, at 20 tokens a weight: our defaults against nanochat and against AdamW.
 
-Every contestant decays its rate to the end of a run, so only where a run ends counts. A rival is run at
-each of its rates. Ours is run at several lengths, and its cost to a loss is that of the shortest run that
-ends at or below it. All read the same sequences and run eagerly. Times cover the updates, data loading
-included, and leave out start-up and validation. To leave a contestant out, give its rates or `--shares`
-no value.
+The budget is the time that the rival's first size takes for 20 tokens a weight of its layers. The rival is
+run at each size and learning rate for that time, and its best loss is the goal. Ours is run at each size for
+shares of that time. All decay their learning rate, so only where a run ends counts, and our time to the goal
+is interpolated between two runs. All are compiled and read the same sequences. Speeds are measured side by
+side before the runs, and a run's time is its tokens over that speed.
 """
 
 import argparse
-import contextlib
-import io
+import functools
+import json
 import math
-import sys
-import time
+import sysconfig
+import tempfile
 from pathlib import Path
-from typing import NamedTuple
-from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from measure import ROOT  # noqa: F401  puts the checkout on the path
-from plain import tensors
-from sweep import trial
+from measure import interleaved
+from ours import Ours, default_config
+from plain import nanochat, tensors
 
-import pretrain
+import data_process
 from corpus.pretraining import load_pretraining
 from corpus.rows import IGNORE
-from training.devices import pick_device
+from training.devices import autocast, pick_device
+from training.recipe import layer_parameters
 
-LENGTH, HEAD_DIM = 256, 32
-
-
-class Result(NamedTuple):
-    seconds: float
-    loss: float
-    parameters: int
-    tokens: int
-
-    def __str__(self):
-        work = f"{self.tokens:,} tokens, {self.seconds:.1f} s"
-        return f"{self.loss:.4f} after {work}; {self.parameters:,} parameters"
+DEVICE = pick_device()
 
 
-def count(model):
-    return sum(weight.numel() for weight in model.parameters())
+class Contestant:
+    """One trainer at one size, such as "96x3" for hidden size by layers."""
+
+    def __init__(self, name, size, options):
+        self.name, self.size, self.options = name, size, options
+        self.data, tokenizer = load_pretraining([options.data_dir], None, None, options.length, options.seed)
+        dim, layers = map(int, size.split("x"))
+        flags = {"dim": dim, "n_layers": layers, "n_heads": dim // options.head_dim, "tie_embeddings": "off"}
+        self.shape = default_config("tiny", tokenizer.vocab_size, options.length, **flags)
+
+    def start(self, steps, scale=1.0):
+        """A new model, and a function that makes its next update. `scale` multiplies its learning rates."""
+        options, rows = self.options, self.data.train
+        if self.name == "nanochat":
+            torch.manual_seed(options.seed)
+            model, update = nanochat(options.nanochat, self.shape, DEVICE, not options.eager, steps, scale)
+            batches = (range(step * options.rows, (step + 1) * options.rows) for step in range(steps))
+            return model, lambda: update(*tensors([rows[index] for index in next(batches)]))
+        flags = {"max_steps": steps, "total_batch_size": options.rows, "batch_size": options.rows}
+        flags |= {"seed": options.seed, "compile": "off" if options.eager else "on"}
+        run = Ours(self.shape, rows, optimizer="adamw" if self.name == "AdamW" else "muon", **flags)
+        run.lr_cut = scale
+        return run.model, run
+
+    def race(self, seconds, scale=1.0):
+        steps = round(seconds / self.pace)
+        model, update = self.start(steps, scale)
+        for _ in range(steps):
+            update()
+        loss, tokens = self.validate(model), steps * self.options.rows * self.options.length
+        parameters = sum(weight.numel() for weight in model.parameters())
+        work = f"{tokens:,} tokens, {seconds:.1f} s; {parameters:,} parameters"
+        print(f"{self.name} {self.size}, learning rates x{scale:g}: {loss:.4f} after {work}", flush=True)
+        return loss
+
+    @torch.no_grad()
+    def validate(self, model):
+        (rows,) = self.data.validation.values()
+        inputs, targets = (part.to(DEVICE) for part in tensors([rows[n] for n in range(min(len(rows), 512))]))
+        with torch.compiler.set_stance("force_eager"), autocast(model):
+            total = sum(
+                F.cross_entropy(
+                    model(x).flatten(0, 1).float(), y.flatten(), ignore_index=IGNORE, reduction="sum"
+                )
+                for x, y in zip(inputs.split(8), targets.split(8), strict=True)
+            )
+        return total.item() / (targets != IGNORE).sum().item()
 
 
-def nanochat(options, vocab_size, scale):
-    """The checkout's model and optimizer, with the rates (times `scale`) and schedules of its 92d63d4."""
-    sys.path.append(str(options.nanochat))
-    from nanochat.gpt import GPT, GPTConfig
-
-    steps, heads = options.steps, options.dim // HEAD_DIM
-    with contextlib.redirect_stdout(io.StringIO()):
-        model = GPT(GPTConfig(LENGTH, vocab_size, options.layers, heads, heads, options.dim, "L"))
-        model.to(pick_device()).init_weights()
-        rates = {"unembedding_lr": 0.008, "embedding_lr": 0.3, "matrix_lr": 0.02, "scalar_lr": 0.5}
-        optimizer = model.setup_optimizer(**{name: rate * scale for name, rate in rates.items()})
-
-    def step(index, inputs, targets):
-        loss = model(inputs, targets.masked_fill(targets == IGNORE, -1))
-        loss.backward()
-        warm_up, decay = (index + 1) / min(40, steps / 10), max(0, 1 - (1 - index / steps) / 0.65)
-        muon = {
-            "momentum": min(0.85 + 0.0003 * index, 0.97 - 0.07 * decay),
-            "weight_decay": 0.28 * math.cos(math.pi / 2 * index / steps) ** 2,
-        }
-        for group in optimizer.param_groups:
-            group.update(muon if group["kind"] == "muon" else {})
-            group["lr"] = group["initial_lr"] * min(warm_up, 1 - 0.95 * decay)
-        optimizer.step()
-        model.zero_grad()
-        loss.item()  # waits for the device
-
-    return model, step
-
-
-def nanochat_run(options, scale):
-    data, tokenizer = load_pretraining([options.data_dir], None, None, LENGTH, options.seed)
-    torch.manual_seed(options.seed)
-    (model, step), device = nanochat(options, tokenizer.vocab_size, scale), pick_device()
-
-    def batch(rows, first, size):
-        return [part.to(device) for part in tensors([rows[first + row] for row in range(size)])]
-
-    start = time.perf_counter()
-    for index in range(options.steps):
-        step(index, *batch(data.train, index * options.rows, options.rows))
-    seconds, total, scored = time.perf_counter() - start, 0.0, 0
-    (held_out,) = data.validation.values()
-    with torch.no_grad():
-        for index in range(min(len(held_out), 2**17 // LENGTH)):  # those that pretrain.py scores
-            inputs, targets = batch(held_out, index, 1)
-            total += F.cross_entropy(
-                model(inputs)[0], targets[0], ignore_index=IGNORE, reduction="sum"
-            ).item()
-            scored += (targets != IGNORE).sum().item()
-    return Result(seconds, total / scored, count(model), options.steps * options.rows * LENGTH)
-
-
-def default_run(options, share):
-    """With no flag but the shape and the amount of text: `share` of what a rival reads."""
-    rows = len(load_pretraining([options.data_dir], None, None, LENGTH, 0)[0].train)
-    return pretraining_run(options, f"--epochs {(share * options.steps * options.rows - 0.5) / rows}")
-
-
-def adamw_run(options, weight_init, rate):
-    """The same model, data and schedule as the default's."""
-    steps = options.steps * options.rows // options.adamw_rows
-    length = f"--max_steps {steps} --total_batch_size {options.adamw_rows}"
-    return pretraining_run(
-        options, f"{length} --optimizer adamw --weight_init {weight_init} --learning_rate {rate}"
+def python_source(folder, megabytes, vocab_size):
+    """Any machine has this text: that of Python's library and the installed packages."""
+    roots, size = {Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parents[1]}, 0
+    with (folder / "text.jsonl").open("w", encoding="utf-8") as file:
+        for source in sorted(path for root in roots for path in root.rglob("*.py") if path.is_file()):
+            if size < megabytes * 1e6:
+                size += file.write(json.dumps({"text": source.read_text("utf-8", "replace")[:20_000]}) + "\n")
+    data_process.main(
+        data_process.Settings((str(folder / "text.jsonl"),), out_dir=folder / "tokens", vocab_size=vocab_size)
     )
+    return folder / "tokens"
 
 
-def pretraining_run(options, flags):
-    measured, train = {}, pretrain.train
+def main(options):
+    torch._dynamo.config.recompile_limit = 64  # each size is another compilation of the same code
+    names = ["ours"] + ["nanochat"] * bool(options.nanochat) + ["AdamW"] * bool(options.adamw)
+    field = {name: [Contestant(name, size, options) for size in options.sizes] for name in names}
+    jobs = {one: one.start(10_000)[1] for contestants in field.values() for one in contestants}
+    for one, (seconds, spread) in interleaved(jobs, repeats=30, warm_up=3).items():
+        one.pace, speed = seconds, options.rows * options.length / seconds
+        print(f"{one.name} {one.size}: {speed:,.0f} tokens/s (spread {spread:.0%})", flush=True)
+    del jobs
 
-    def timed(run):
-        with mock.patch.object(run, "validate_if_due"), mock.patch.object(run, "save_if_due"):
-            start = time.perf_counter()
-            train(run)
-            seconds = time.perf_counter() - start
-        measured.update(seconds=seconds, parameters=count(run.model), tokens=run.progress.tokens)
-        run.validate_if_due()
-        run.save_if_due()
-
-    shared = (
-        f"--preset tiny --dim {options.dim} --n_layers {options.layers} --n_heads {options.dim // HEAD_DIM} "
-        f"--tie_embeddings off --max_seq_len {LENGTH} --seed {options.seed} --dtype {options.dtype} "
-        "--compile off"
-    )
-    with mock.patch.object(pretrain, "train", timed):
-        records = trial(f"pretrain --data_dir {options.data_dir} {shared} {flags}")
-    losses = [record["val_loss"] for record in records if "val_loss" in record]
-    return Result(loss=losses[-1], **measured)
-
-
-def verdict(ours, rival):
-    reached = [run for run in ours if run.loss <= rival.loss]
-    if not reached:
-        return "ours fell short"
-    run = min(reached, key=lambda run: run.tokens)
-    sooner = rival.seconds / run.seconds
-    return f"ours gets there on {run.tokens / rival.tokens:.0%} of the tokens, {sooner:.2f}x sooner"
-
-
-def draw(ours, rivals, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axis = figure.subplots()
-    axis.plot([run.tokens for run in ours], [run.loss for run in ours], "k*-", markersize=11, label="ours")
-    for name, run in rivals.items():
-        axis.plot(run.tokens, run.loss, "o", label=name)
-    axis.set(xlabel="tokens of training", ylabel="validation loss at the end of a run", xlim=(0, None))
-    axis.grid(alpha=0.3)
-    axis.legend()
-    figure.savefig(path)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_dir", type=Path)
-    parser.add_argument("--steps", type=int, default=400, help="nanochat's updates")
-    parser.add_argument("--rows", type=int, default=8, help="its sequences in each")
-    parser.add_argument("--adamw_rows", type=int, default=4, help="AdamW's, over as many tokens")
-    parser.add_argument("--dim", type=int, default=128)
-    parser.add_argument("--layers", type=int, default=4)
-    numbers = {"type": float, "nargs": "*"}
-    parser.add_argument(
-        "--plain", "--rates", **numbers, default=[1e-3, 1.4e-3, 2e-3], help="AdamW's rates, by --weight_init"
-    )
-    parser.add_argument("--tuned", **numbers, default=[1.4e-3, 2e-3, 3e-3])
-    parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat")
-    parser.add_argument("--scales", **numbers, default=[0.6, 1.0, 1.6], help="of nanochat's rates")
-    parser.add_argument("--shares", **numbers, default=[0.22, 0.42, 0.46, 0.5, 1.0], help="ours")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path)
-    options = parser.parse_args()
-    torch.compiler.set_stance("force_eager")  # nanochat compiles its optimizer
-    ours, rivals = [], {}
-    for share in sorted(options.shares):
-        ours.append(default_run(options, share))
-        print(f"ours, {share:g} of the text: {ours[-1]}", flush=True)
-    contestants = {
-        "AdamW, plain weights": (options.plain, lambda rate: adamw_run(options, "plain", rate)),
-        "AdamW, tuned weights": (options.tuned, lambda rate: adamw_run(options, "tuned", rate)),
-        "nanochat": (options.scales if options.nanochat else [], lambda scale: nanochat_run(options, scale)),
-    }
-    for contestant, (rates, run_at) in contestants.items():
-        runs = {}
-        for rate in rates:
-            name = f"{contestant}, at {rate:g}"
-            runs[name] = run_at(rate)
-            print(f"{name}: {runs[name]}", flush=True)
-        if runs and ours:
-            name, best = min(runs.items(), key=lambda item: item[1].loss)
-            print(f"against {name}: {verdict(ours, best)}", flush=True)
-        rivals |= runs
-    if options.plot:
-        draw(ours, rivals, options.plot)
+    first = field[names[min(1, len(names) - 1)]][0]
+    tokens = options.tokens or 20 * layer_parameters(first.shape)
+    budget = tokens / (options.rows * options.length) * first.pace
+    ours = [min(one.race(share * budget) for one in field["ours"]) for share in sorted(options.shares)]
+    for name in names[1:]:
+        scales = options.scales if name == "nanochat" else options.adamw
+        goal = min(one.race(budget, scale) for one in field[name] for scale in scales)
+        share = math.exp(np.interp(-goal, -np.array(ours), np.log(sorted(options.shares))))
+        bound = "over " if goal > ours[0] else "under " if goal < ours[-1] else ""
+        print(f"to {name}'s {goal:.4f}, ours is sooner by {bound}{1 / share:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    numbers = functools.partial(parser.add_argument, type=float, nargs="*")
+    parser.add_argument("data_dir", type=Path, nargs="?", help="Python's own source if left out")
+    parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat")
+    parser.add_argument("--sizes", nargs="+", default=["96x3", "128x3"], help="hidden size x layers")
+    numbers("--scales", default=[0.5, 1.0], help="of nanochat's learning rates")
+    numbers("--adamw", default=[], help="scales of AdamW's learning rate, to race that too")
+    numbers("--shares", default=[0.65, 1.0], help="of the budget, for ours")
+    parser.add_argument("--tokens", type=float, help="for the budget, in place of 20 a weight")
+    for name, default in {"rows": 16, "length": 256, "head_dim": 32, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--source", type=float, nargs=2, default=[200, 8192], help="its MB and vocabulary")
+    parser.add_argument("--eager", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        options.data_dir = options.data_dir or python_source(
+            Path(scratch), options.source[0], int(options.source[1])
+        )
+        main(options)
