@@ -90,7 +90,7 @@ class Splits(NamedTuple):
         return [*self.train, *self.validation]
 
     def notes(self) -> list[str]:
-        kinds = {"held out as --val_data": self.validation, "passed over": self.unread}
+        kinds = {"held out for validation": self.validation, "passed over": self.unread}
         return [
             f"beside the training split of {self.name}, {fate}: {_listed(files)}"
             for fate, files in kinds.items()
