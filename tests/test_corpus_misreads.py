@@ -45,5 +45,5 @@ def test_bare_tokens_of_another_width_are_refused(toy, width):
 
 def test_an_unknown_header_of_choices_is_named(toy):
     write("quiz.csv", "question,first,second,third,fourth,answer\n1+1?,1,2,3,4,B\n")
-    with pytest.raises(SystemExit, match="Name the columns question, A"):
+    with pytest.raises(SystemExit, match="unknown layout.*the fields question, A"):
         call("eval", "--model", toy.base, "--data", "quiz.csv")
