@@ -41,7 +41,7 @@ def plain_logits(weights: dict[str, Tensor], config: ModelConfig, tokens: Tensor
 @torch.no_grad()
 def computes_stock(config: ModelConfig) -> bool:
     """Tried on a narrow copy, with weights large enough to show what a new model's would hide."""
-    narrow = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
+    narrow: dict = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
     config = ModelConfig(**asdict(config) | narrow | {"num_attention_heads": 2, "num_key_value_heads": 1})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
