@@ -60,8 +60,8 @@ def _peak_mapped(job):
     return peak.result()
 
 
-def peak_bytes(job, device):
-    """The most that tensors made during `job` held at once."""
+def peak_bytes(job, device, files=()):
+    """The most that tensors made during `job` held at once. `files` are those that it maps into memory."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -72,4 +72,6 @@ def peak_bytes(job, device):
     with torch.profiler.profile(profile_memory=True) as profile:
         job()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    mapped = {file.stat().st_size for file in files}  # the profiler counts a whole file for each tensor in it
+    return max(itertools.accumulate(change for change in changes if abs(change) not in mapped))

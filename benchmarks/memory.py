@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -43,7 +44,8 @@ def one(command, vocab_size):
         mock.patch.multiple(Log, event=event, draw=mock.DEFAULT),
         contextlib.redirect_stdout(io.StringIO()),
     ):
-        real = peak_bytes(lambda: launch(script.main, script.Settings), pick_device())
+        files = list(Path().glob("*/final/*.safetensors"))
+        real = peak_bytes(lambda: launch(script.main, script.Settings), pick_device(), files)
     planned = runtime.plan.planned_peak(*formula.call_args.args)  # the last call is for the chosen plan
     if os.environ.get("RANK", "0") == "0":
         print(

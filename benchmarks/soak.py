@@ -46,7 +46,7 @@ from training.weights import load_model, read_weights
 COMMON = "--total_batch_size 4 --max_seq_len 64 --log_interval 1 --device cpu"
 PRETRAIN = f"pretrain --data_dir tokens --dim 32 --n_layers 2 {COMMON}"
 SFT = f"sft --data chats.jsonl {COMMON}"
-DPO = f"dpo --data pairs.jsonl {COMMON}"
+DPO = f"dpo --data pairs.jsonl --val_data held_out.jsonl {COMMON}"
 INTERVALS = "--save_interval 7 --eval_interval 25"
 DTYPES = ("float32", "bfloat16", "float16")
 # After a change of precision: the weights' distance from the twin's, as a share of how far those moved
@@ -496,6 +496,7 @@ if __name__ == "__main__":
     shutil.copytree(SAMPLE_DIR, "tokens")
     shutil.copy(SAMPLE_CHATS, "chats.jsonl")
     shutil.copy(SAMPLE_PAIRS, "pairs.jsonl")
+    Path("held_out.jsonl").write_bytes(b"".join(SAMPLE_PAIRS.read_bytes().splitlines(True)[:4]))
     warm_up()
     if options.part == "faults":
         faults(options.count or 1000, random.Random(options.seed), options.jobs)
