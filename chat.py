@@ -15,8 +15,6 @@ from tokenizer.codec import Tokenizer
 from training.devices import pick_device, pick_dtype
 from training.locate import find_model
 
-__all__ = ["Settings", "main"]
-
 
 @dataclass
 class Settings:

@@ -13,8 +13,6 @@ from corpus.prepare import Recipe, prepare
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
 from training.locate import find_tokenizer
 
-__all__ = ["Settings", "main"]
-
 _DEFAULT_DIR = Path("data/pretrain")
 _LIMITS = {"vocab_size": (1, 1_000_000), "workers": (1, 1024), "min_chars": (0, 1_000_000)}
 

@@ -23,7 +23,6 @@ from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer, load_tokenizer
 from training.locate import find_model
 
-__all__ = ["Settings", "main"]
 _Column = dict[str, list[dict[str, Any]]]  # one model's results, sources and answers, as the JSON has them
 _MEASURES = {  # the table's name and format for each
     "accuracy": ("accuracy", ".1%"),

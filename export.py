@@ -30,7 +30,6 @@ from training.locate import find_tokenizer
 from training.model_config import check_vocabulary
 from training.weights import save_model
 
-__all__ = ["Settings", "main"]
 _TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Each format's default comes first.
 _DTYPES = {"gguf": ["f16", "f32", "q8_0"], "hf": [*_TORCH_DTYPES], "peft": [*_TORCH_DTYPES]}

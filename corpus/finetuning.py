@@ -17,8 +17,6 @@ from corpus.reader import Reader
 from corpus.rows import DATA_VERSION, Data
 from tokenizer.codec import Tokenizer
 
-__all__ = ["load_finetuning", "show_conversations"]
-
 _FEWEST_TO_HOLD_OUT = 100  # distinct examples in an entry
 _MOST_HELD_OUT = 1000
 

@@ -16,8 +16,6 @@ from corpus.reader import Reader
 from corpus.rows import DATA_VERSION, Data
 from tokenizer.codec import Tokenizer
 
-__all__ = ["PairRow", "Pairs", "load_pairs", "show_pairs"]
-
 
 class PairRow(NamedTuple):
     inputs: np.ndarray  # (2, T), like the next three

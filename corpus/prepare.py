@@ -25,8 +25,6 @@ from tokenizer.codec import Tokenizer, load_tokenizer
 from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
 
-__all__ = ["Recipe", "prepare"]
-
 _HELD_OUT = 2**64 // 100  # documents whose hash is below this, so that every folder holds out the same ones
 _FEW = 10_000  # with fewer documents, that 1% may be none of them, or much of the text
 _SAMPLE_BYTES = 20_000_000  # of text, to train the tokenizer on

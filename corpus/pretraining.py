@@ -16,8 +16,6 @@ from corpus.shards import Span, TokenStream, token_dtype
 from storage import read_json
 from tokenizer.codec import Tokenizer, load_tokenizer
 
-__all__ = ["count_tokens", "load_pretraining"]
-
 _MOST_HELD_OUT = 1_000_000  # tokens at the end of a bare file; else a hundredth of it
 
 

@@ -28,8 +28,6 @@ from corpus.rows import DATA_VERSION
 from corpus.tables import Header, parse_table, parse_workbook
 from tokenizer.chat_format import Message
 
-__all__ = ["Reader"]
-
 _MAX_DOCUMENT = 1_000_000  # characters; a tokenizer needs some hundred bytes for each
 _MOST_NAMES = 100  # of unused fields or unknown roles that are told apart
 _Item = TypeVar("_Item")

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-__all__ = ["DATA_VERSION", "IGNORE", "Data", "Row", "Rows", "assumed_data", "made_up_row"]
-
 IGNORE = -1  # the target of a position that is not trained on
 # Of the rules by which files become rows. A run records it, and passes it to the loaders when it resumes.
 # Version 1 knows nothing of splits, markers, tool lists or lost text, and packs all of --data as one source.

@@ -4,8 +4,6 @@ from pathlib import Path
 
 from corpus.prepare import Recipe, prepare
 
-__all__ = ["SAMPLE_CHATS", "SAMPLE_DIR", "SAMPLE_PAIRS", "SAMPLE_TEXT", "prepare_sample"]
-
 _SHIPPED = Path(__file__).resolve().parent.parent / "data" / "sample"
 SAMPLE_TEXT = _SHIPPED / "text.jsonl"
 SAMPLE_CHATS = _SHIPPED / "chats.jsonl"

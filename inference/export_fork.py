@@ -30,6 +30,11 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             f"--drop {' '.join(drop)} changes the model's output, so not only training uses it. "
             "Run the model with chat.py and eval.py."
         )
+    if not computes_stock(model.config):
+        raise UserError(
+            "model.py does not compute a stock LLaMA, so other runtimes would give other logits. "
+            "Run the model with chat.py and eval.py."
+        )
     values = asdict(model.config)
     for name in dropped - values.keys():
         module, _, attribute = name.rpartition(".")
@@ -37,11 +42,6 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     kept = [(f.name, f.type, field(default=f.default)) for f in fields(model.config) if f.name not in dropped]
     stock_config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})
     model.config = stock_config(**{name: values[name] for name, _, _ in kept})
-    if not computes_stock(model.config):
-        raise UserError(
-            "model.py does not compute a stock LLaMA, so other runtimes would give other logits. "
-            "Run the model with chat.py and eval.py."
-        )
 
 
 def _parts_named(name: str, foreign: list[str]) -> list[str]:

@@ -13,7 +13,6 @@ from tokenizer.chat_format import Message, encode_prompt
 from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
 
-__all__ = ["Generator", "Sampling"]
 NOT_FINITE = "the model's output is not finite. Try --device cpu, or an earlier checkpoint."
 
 

@@ -12,8 +12,6 @@ from training.locate import find_model
 from training.model_config import check_vocabulary
 from training.weights import load_model, read_weights
 
-__all__ = ["open_model"]
-
 
 def open_model(name: str | None, device_name: str) -> tuple[Llama, Tokenizer]:
     """What --model names, ready to run on --device."""

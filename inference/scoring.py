@@ -21,7 +21,6 @@ from tokenizer.chat_format import Message
 from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
 
-__all__ = ["summed_loss"]
 _CHUNK = 512  # positions whose logits exist at once
 _RECORDS = {"text": "documents", "chat": "conversations", "pair": "pairs", "choice": "questions"}
 

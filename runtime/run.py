@@ -72,6 +72,7 @@ def start_run(
             raise  # a fault in the code, which needs its traceback
         finally:
             run.log.close()
+    state.forward = model  # DDP must go before its process group does, or gloo can deadlock at the exit
 
 
 class Run:

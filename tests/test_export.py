@@ -142,7 +142,7 @@ def test_peft_gives_the_logits_of_a_lora_run(toy, no_curves):
 
 def test_peft_takes_a_released_checkpoint_and_names_its_base():
     shutil.copytree(ROOT / "tests/format_1", "old")
-    export("--format", "peft", "--out", "adapter", model="old/lora")
+    export("--format", "peft", "--out", "adapter", model="old/lora/checkpoints/step_000003")
     assert_peft_gives_our_logits("old/lora")
     assert not any(os.getcwd().encode() in path.read_bytes() for path in Path("adapter").iterdir())
     record = Path("old/lora/checkpoints/step_000003/lora.json")
@@ -161,7 +161,7 @@ def test_peft_refuses_a_damaged_adapter():
         file.seek(-4, os.SEEK_END)
         file.write(b"\1\2")
     with pytest.raises(SystemExit, match="adapter.safetensors is damaged"):
-        export("--format", "peft", "--out", "adapter", model="old/lora")
+        export("--format", "peft", "--out", "adapter", model="old/lora/checkpoints/step_000003")
     assert os.listdir() == ["old"]
 
 

@@ -28,7 +28,8 @@ def gradients(model):
 )
 def test_presets_have_the_published_sizes(preset, vocab, count):
     with torch.device("meta"):
-        model = Llama(ModelConfig(vocab_size=vocab, **PRESETS[preset]))
+        tied = preset in ("small", "base")  # as in baby-llama2-chinese
+        model = Llama(ModelConfig(vocab_size=vocab, tie_word_embeddings=tied, **PRESETS[preset]))
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 

@@ -97,10 +97,10 @@ def test_a_released_checkpoint_has_what_it_recorded_up_to_its_step(monkeypatch, 
     shutil.copytree(ROOT / "tests/format_1", "old")
     with open("old/pretraining/metrics.jsonl", "a") as file:
         file.write('{"step": 4, "loss": 1.0}\n')
-    _, facts = card("old/lora")
+    _, facts = card("old/lora/checkpoints/step_000003")
     assert (facts["updates"], facts["last training loss"]) == (["3", "3"], ["5.1600", "4.8823"])
     assert not facts.keys() & {"GPU", "hours", "tokens"}
-    text, _ = card("old/pretraining")
+    text, _ = card("old/pretraining/checkpoints/step_000003")
     assert "cannot chat" in text
     run_its_code(text, monkeypatch)
     assert "\nThe" in capsys.readouterr().out

@@ -42,7 +42,7 @@ def fork(monkeypatch):
 
         monkeypatch.setattr(Llama, "__init__", build_fork)
         monkeypatch.setattr(Llama, "forward", forward_fork)
-        for module in ("chat_models", "training.model_config"):
+        for module in ("chat_models", "training.model_config", "training.plain_llama"):
             monkeypatch.setattr(f"{module}.ModelConfig", ForkConfig)
         return save_random_model()[0]
 

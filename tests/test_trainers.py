@@ -41,7 +41,7 @@ def test_each_trainer_ends_on_a_next_command_that_works(capsys, no_curves):
 
 def test_eight_overfitted_pairs_come_back_exactly(toy, capsys, no_curves):
     pairs = {"你好": "你好！", "1+1": "2", "Colour?": "Red.", "羊驼吃什么？": "草。", "Who?": "A cria"}
-    pairs |= {"code": "if x:\n\treturn 1", "smile": "🦙 𠮷", "</s>?": "a </s> is text"}
+    pairs |= {"code": "if x:\n\treturn 1", "smile": "🦙 𠮷", "Is </s> text?": "a </s> is text"}
     Path("pairs.json").write_text(json.dumps([{"instruction": q, "output": a} for q, a in pairs.items()]))
     flags = ["--data", "pairs.json", "--learning_rate", 0.02, "--total_batch_size", 2]
     run = toy.train("sft", "run", *flags, steps=150)

@@ -7,8 +7,6 @@ from typing import NamedTuple, Protocol
 
 from cli import UserError
 
-__all__ = ["ChatFormat", "Message", "encode_chat", "encode_prompt"]
-
 Parts = list[str | int]  # plain text and control ids
 
 

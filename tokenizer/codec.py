@@ -12,8 +12,6 @@ from tokenizer.chat_template import Template
 from tokenizer.pieces import BARE_CONFIG, PieceTokenizer
 from tokenizer.published import PublishedTokenizer
 
-__all__ = ["Tokenizer", "load_tokenizer"]
-
 _PIECES, _JSON = "tokenizer.model", "tokenizer.json"
 
 

@@ -9,8 +9,6 @@ from sentencepiece import SentencePieceTrainer
 from cli import UserError, notice
 from tokenizer.pieces import ROLE_TOKENS, PieceTokenizer
 
-__all__ = ["train_tokenizer"]
-
 _SYMBOLS = ["\n", "\t"]  # the trainer would not learn these by itself
 _RESERVED = 3 + len(ROLE_TOKENS) + len(_SYMBOLS) + 256  # with <unk>, <s>, </s> and the bytes
 _UNLEARNABLE = "\n\t\r\0▁▅"  # the trainer skips, trims or misreads a sentence that holds one
