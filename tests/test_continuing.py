@@ -145,7 +145,7 @@ def test_a_base_that_is_swapped_during_a_run_is_not_rolled_back_to(toy, other, m
     with pytest.raises(SystemExit, match="gone or has changed"):
         call("chat", "--model", "run", "--prompt", "hi")
     with pytest.raises(SystemExit, match="gone or has changed. Put that model back"):
-        toy.train("sft", "on_top", "--init_from", "run/checkpoints/step_000002")
+        toy.train("sft", "on_top", "--init_from", max(Path("run/checkpoints").iterdir()))
     assert not Path("on_top").exists()
 
 

@@ -74,7 +74,7 @@ def test_ranks_skip_and_roll_back_together(toy, flags):
     assert ranks(toy.command("pretrain", "two", *flags, steps=15), **where, only_rank=1)[0] == [0, 0]
     with inject(**where):
         one = toy.train("pretrain", "one", *flags, steps=15)
-    assert [event["to_step"] for event in events("two", "rollback")] == [5]
+    assert [event["to_step"] for event in events("two", "rollback")] == [7]  # saved before the decay
     assert '"model.layers.1.self_attn"' in Path("two/nonfinite.json").read_text("utf-8")
     assert_same_up_to_rounding(one, "two")
 
