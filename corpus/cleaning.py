@@ -48,6 +48,8 @@ def without_markers(text: str, counts: Counter[str], at_start: bool = True, at_e
         start = found.end()
     if at_end and text.rstrip().endswith((">", "]", ">assistant", ">model")):
         while found := _LAST_MARKER.search(text, max(start, end - 200), end):
+            if "</s>" in found[0] and text.count("<s>", start, end) >= text.count("</s>", start, end):
+                break  # it closes HTML's <s>
             end = found.start()
     if start and _ANSWER_OPENS.search(text, start, end):
         remedy = "Split it into its turns: the model's own chat template is applied for you"

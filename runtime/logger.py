@@ -103,6 +103,7 @@ class Log:
         if rank() > 0:
             return
         self._folder.check()
+        metrics = {k: v.item() if hasattr(v, "item") else v for k, v in metrics.items()}  # a fork's tensors
         # Strict JSON has no NaN.
         strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
         _append(self._folder.path / "metrics.jsonl", json.dumps({"step": step, **strict}, ensure_ascii=False))

@@ -147,6 +147,7 @@ class Run:
             self._write_record(micro_batch=state.plan.batch_size)
         if update.finite:
             left = (self.recipe.max_steps - self.step) * (self._clock.pace or seconds)
+            left = max(0, min(left, (progress.deadline or math.inf) - progress.seconds))
             self.log.update(state, progress, update, seconds, left)
         else:
             figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"

@@ -38,7 +38,16 @@ def test_a_marker_at_the_edge_of_a_turn_or_a_document_is_removed(marked):
 
 
 @pytest.mark.parametrize(
-    "text", ["<b>a</b>", "see [1]", "x <| f |>", "<think>a</think>", "Use <|user|>, <|assistant|>.", " a\n"]
+    "text",
+    [
+        "<b>a</b>",
+        "Use <s>old</s>",
+        "see [1]",
+        "x <| f |>",
+        "<think>a</think>",
+        "Use <|user|>, <|assistant|>.",
+        " a\n",
+    ],
 )
 def test_other_brackets_and_markers_inside_a_sentence_stay(text):
     path = save("a.jsonl", lines([{"text": text, "q": text, "a": text}]))

@@ -203,5 +203,7 @@ def test_changed_arithmetic_is_saved_as_a_fork_that_only_its_own_code_opens(toy,
         call("chat", "--model", run, "--prompt", "hi", "--max_new_tokens", 1)
         with pytest.raises(SystemExit, match="does not compute a stock LLaMA"):
             call("export", "--model", run, "--out", "exported")
+        with pytest.raises(SystemExit, match="is a stock LLaMA, and this model.py has been edited"):
+            call("eval", "--model", toy.base, "--data", toy.data)
     with pytest.raises(SystemExit, match="does not implement the changes to LLaMA's arithmetic"):
         call("chat", "--model", run, "--prompt", "hi")

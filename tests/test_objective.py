@@ -63,3 +63,11 @@ def test_a_resume_says_when_the_code_has_changed(toy, edited, monkeypatch):
         monkeypatch.setattr("runtime.settings_file._imported_files", lambda: [ROOT / "model.py"])
     call("pretrain", "--resume", "--out_dir", "run")
     assert ("the code has changed since the last launch" in log("run")) == edited
+
+
+def test_a_script_logs_a_tensor_of_its_own(toy, monkeypatch):
+    train = pretrain.train
+    monkeypatch.setattr(
+        pretrain, "train", lambda run: (run.log.record(0, {"own": torch.tensor(2.5)}), train(run))
+    )
+    assert series(toy.train("pretrain", "run", steps=1), "own") == {0: 2.5}

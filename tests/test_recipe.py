@@ -118,3 +118,14 @@ def test_schedule_rises_to_the_peak_and_never_wastes_an_update(steps):
 @pytest.mark.parametrize("tokens, preset", [(10**5, "tiny"), (2 * 10**8, "small"), (6 * 10**10, "base")])
 def test_the_preset_follows_the_corpus(tokens, preset):
     assert choose_preset(tokens) == preset
+
+
+@pytest.mark.parametrize("preset", ["small", "base", "1b"])
+@pytest.mark.parametrize("steps", [4, 20, 100])
+def test_a_short_trial_of_a_wide_model_starts_gently(preset, steps):
+    settings = pretrain.Settings(preset=preset, max_steps=steps, total_batch_size=2)
+    shape = pretrain.model_config(settings, 32_000)
+    recipe = pretraining_recipe(settings, shape, toy_data(1024))
+    # AdamW's first step moves each weight by its learning rate, and so a logit by up to this many nats.
+    nats = warmup_stable_decay(0, recipe) * recipe.adamw_factor * shape.hidden_size
+    assert nats < 2

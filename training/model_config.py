@@ -105,7 +105,7 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     if stored.get("head_dim") not in (None, config.head_dim):
         lacking.append(f"head_dim = {stored['head_dim']}")
     if stored.get("fork_arithmetic") and computes_stock(config):
-        lacking.append("the changes to LLaMA's arithmetic that this model was trained with")
+        lacking.append("the changes to LLaMA's arithmetic in this model. Use the model.py that trained it")
     if lacking:
         raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
     return config

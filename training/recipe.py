@@ -37,8 +37,11 @@ def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data) -> Recipe:
     tokens = recipe.max_steps * recipe.total_batch_size * recipe.max_seq_len
     muon = recipe.optimizer == "muon"
     # The root of the hidden size keeps the spectral norm of Muon's step the same at any size.
-    lr = 7e-3 * _narrowness(shape) ** 0.5 * (1e8 / max(tokens, 1e6)) ** 0.125
+    lr = 7e-3 * _narrowness(shape) ** 0.5 * (1e8 / max(tokens, 1e6, layer_parameters(shape))) ** 0.125
     recipe = replace(recipe, learning_rate=_rounded(lr if muon else lr / 3))
+    if (updates := shape.hidden_size // 128) > max(1, WARMUP_RATIO * recipe.max_steps):
+        # AdamW's first steps move the logits in proportion to the hidden size, however short the run.
+        recipe = replace(recipe, warmup_ratio=min(1.0, updates / recipe.max_steps))
     if muon:  # what counts is learning rate x weight decay x updates, which is 4 to 16 in published runs
         recipe = replace(recipe, weight_decay=_rounded(min(8, tokens**0.5 / 4000) / (lr * recipe.max_steps)))
 
