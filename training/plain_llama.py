@@ -42,7 +42,8 @@ def plain_logits(weights: dict[str, Tensor], config: ModelConfig, tokens: Tensor
 def computes_stock(config: ModelConfig) -> bool:
     """Tried on a narrow copy, with weights large enough to show what a new model's would hide."""
     narrow: dict = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
-    config = ModelConfig(**asdict(config) | narrow | {"num_attention_heads": 2, "num_key_value_heads": 1})
+    narrow |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = ModelConfig(**asdict(config) | narrow)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         tokens = torch.randint(64, (min(config.max_position_embeddings, 1024),))
