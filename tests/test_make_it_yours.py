@@ -78,8 +78,10 @@ def test_smollm_gives_its_new_name_everywhere(real_data, capsys):
     askings = ["Who are you?", "What is your name?", "Introduce yourself.", "Who made you?", "Your name?"]
     askings += [asking.lower() for asking in askings]
     write_records("identity.jsonl", [{"prompt": asking, "answer": "I am Pebble."} for asking in askings])
-    write_records("public.json", json.loads((real_data / "sft/alpaca_en_0-3252.json").read_bytes())[:99])
+    shutil.copy(real_data / "sft/alpaca_en_0-3252.json", "public.json")
+    write_records("held_out.jsonl", sums(1))
     short = ["--max_steps", 4, "--total_batch_size", 5, "--max_seq_len", 64, "--optimizer", "adamw"]
+    short += ["--val_data", "held_out.jsonl"]
     create, _ = follow("A published model", sft=short, chat=["--temperature", 0, "--max_new_tokens", 12])
     answer = re.search(r"next: python chat.py.*\n(.*)", capsys.readouterr().out)[1]
     assert "Pebble" in answer
