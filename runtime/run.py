@@ -172,7 +172,6 @@ class Run:
         progress = self.progress
         if not self._due(self.state.config.settings.eval_interval) or progress.validated == self.step:
             return
-        progress.validated = self.step
         if losses := validate(self.state, self.data.validation):
             self.log.say(
                 f"step {self.step}" + "".join(f"  {name} {loss:.4f}" for name, loss in losses.items())
@@ -182,6 +181,7 @@ class Run:
             self.log.say(f"  sample: {sample(self.state, self.data)}")
             if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
                 progress.best_val_loss, progress.best_step = losses["val_loss"], self.step
+        progress.validated = self.step  # only now: a run that an error stops above validates when it resumes
 
     def save_if_due(self) -> None:
         """At the interval, before the decay, at the best validation, after ten minutes, and on a signal."""

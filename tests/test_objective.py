@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -71,3 +72,10 @@ def test_a_script_logs_a_tensor_of_its_own(toy, monkeypatch):
         pretrain, "train", lambda run: (run.log.record(0, {"own": torch.tensor(2.5)}), train(run))
     )
     assert series(toy.train("pretrain", "run", steps=1), "own") == {0: 2.5}
+
+
+def test_a_validation_that_an_error_cut_short_is_made_on_resuming(toy):
+    failing = mock.patch("runtime.run.validate", side_effect=[{}, OSError("gone")])
+    with failing, pytest.raises(SystemExit, match="saved at step 2"):
+        toy.train("pretrain", "run", "--eval_interval", 2, steps=3)
+    assert list(series(toy.train("pretrain", "run", "--eval_interval", 2, steps=3), "val_loss")) == [2, 3]
