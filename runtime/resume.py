@@ -86,7 +86,8 @@ def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> R
     values, differences = {"out_dir": folder}, []
     for name, scope in _scopes(flags).items():
         # Without --resume, the command must be the run's own: leaving a flag out asks for its default.
-        left_out = not flags.was_typed(name) and (flags.resume or name == "total_batch_size")
+        # These two have none but the run's.
+        left_out = not flags.was_typed(name) and (flags.resume or name in ("total_batch_size", "init_from"))
         if scope == "launch" or (scope == "free" and not left_out and now[name] is not None):
             continue
         if left_out or scope == "free" or now[name] in (given[name], stored[name]):

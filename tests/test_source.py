@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from faults import inject, interrupt
 from scripts import call
-from toys import assert_identical, events, log
+from toys import assert_identical, events, log, recorded
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -80,3 +80,13 @@ def test_an_older_run_is_not_tuned_in_place_of_a_newer_one_that_has_not_ended_we
     toy.train("pretrain", "out/newest", steps=2)
     call("sft", "--max_steps", 1, "--out_dir", "chat")
     assert "starting from out/newest/final" in log("chat")
+
+
+@pytest.mark.parametrize("kind", ["sft", "lora"])
+def test_a_command_repeated_without_init_from_keeps_the_runs_base(toy, kind):
+    whole, cut = toy.unbroken(kind), interrupt(toy, kind, "cut")
+    script, flag, _, *rest = toy.command(kind, cut)
+    assert flag == "--init_from"
+    call(script, *rest)
+    assert_identical(whole, cut)
+    assert recorded(cut)["init_from"] == recorded(whole)["init_from"]
