@@ -121,7 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("data_dir", type=Path, nargs="?", help="Python's own source if left out")
     parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat")
     parser.add_argument("--sizes", nargs="+", default=["96x3", "128x3"], help="hidden size x layers")
-    numbers("--scales", default=[0.5, 1.0], help="of nanochat's learning rates")
+    numbers("--scales", default=[0.5, 1.0, 2.0], help="of nanochat's learning rates")
     numbers("--adamw", default=[], help="scales of AdamW's learning rate, to race that too")
     numbers("--shares", default=[0.65, 1.0], help="of the budget, for ours")
     parser.add_argument("--tokens", type=float, help="for the budget, in place of 20 a weight")
