@@ -32,6 +32,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 import torch.nn.functional as F
+from tqdm import tqdm
 
 import cli
 from corpus.finetuning import load_finetuning
@@ -473,6 +474,8 @@ def rates(count, generator):
 
 def warm_up():
     """Import here, once, what each launch would import again."""
+    tqdm.monitor_interval = 0
+    tqdm.set_lock(threading.RLock())  # its own is shared by forks, and a killed one would keep it
     with contextlib.redirect_stdout(io.StringIO()):
         script(f"{PRETRAIN} --max_steps 1 --out_dir warm")
     for name in ("sft", "dpo"):
