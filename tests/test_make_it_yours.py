@@ -81,10 +81,10 @@ def test_smollm_gives_its_new_name_everywhere(real_data, capsys):
     shutil.copy(real_data / "sft/alpaca_en_0-3252.json", "public.json")
     write_records("held_out.jsonl", sums(1))
     short = ["--max_steps", 4, "--total_batch_size", 5, "--max_seq_len", 64, "--optimizer", "adamw"]
-    short += ["--val_data", "held_out.jsonl"]
+    short += ["--val_data", "held_out.jsonl", "--data_weights", 1, 1]  # four updates need a larger share
     create, _ = follow("A published model", sft=short, chat=["--temperature", 0, "--max_new_tokens", 12])
     answer = re.search(r"next: python chat.py.*\n(.*)", capsys.readouterr().out)[1]
-    assert "Pebble" in answer
+    assert answer == "I am Pebble."
 
     prompt = transformers_prompt("out/smol/final", WHO)
     assert "You are Pebble." in prompt and "SmolLM" not in prompt
