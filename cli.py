@@ -3,6 +3,7 @@
 import errno
 import importlib
 import io
+import math
 import os
 import re
 import shlex
@@ -13,9 +14,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
+from numbers import Real
+from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, TextIO, TypeVar
+from typing import Any, Literal, NoReturn, TextIO, TypeVar, get_args, get_origin, get_type_hints
 
 import psutil
 import tyro
@@ -30,11 +33,37 @@ class UserError(Exception):
 
 
 class Stopped(SystemExit):
-    """A signal has asked the program to end, and it has put its work in order."""
+    """A signal has asked the program to end, and it has put its work in order. `code` is 128 + its number."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(128 + number)
-        self.number = number
+
+def flag(scope: str = "run", default: Any = None, least: int | None = None, most: float | None = None) -> Any:
+    """A number with `most` alone must be above zero. The trainers' scopes are in training/settings.py."""
+    return field(default=default, metadata={"scope": scope, "least": least, "most": most})
+
+
+def _as_flag(spec: Field, value: Any, kind: Any) -> Any:
+    """A value from Python as the command line would give it: a path may be a string, and a list one item."""
+    name, kinds = spec.name, (kind, *get_args(kind))
+    if get_origin(kind) is tuple and value is not None:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_as_flag(spec, item, kinds[1]) for item in items)
+    if get_origin(kind) is Literal:
+        if isinstance(value, bool):
+            value = "on" if value else "off"
+        if value not in kinds[1:]:
+            raise UserError(f"--{name} {value} is not known. Use one of {', '.join(map(str, kinds[1:]))}.")
+    elif spec.metadata.get("most") and value is not None:
+        least, most = spec.metadata["least"], spec.metadata["most"]
+        number: Any = value if isinstance(value, Real) else math.nan
+        if not (number > 0 if least is None else number >= least) or number > most:
+            wanted = "a positive number" if least is None else f"a number from {least}"
+            raise UserError(f"--{name} must be {wanted}, up to {most:,}, not {value!r}.")
+        if int in kinds and value % 1:
+            raise UserError(f"--{name} must be a whole number, not {value}.")
+        return int(value) if int in kinds else value
+    elif isinstance(value, str | Path):
+        return Path(value) if Path in kinds else str(value)
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +78,28 @@ class Flags:
         return flags
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "typed", self.__dict__.pop("_arguments"))
+        object.__setattr__(self, "typed", self.__dict__.pop("_arguments"))  # the dataclass is frozen
+        kinds = get_type_hints(type(self))
+        for spec in fields(self):
+            object.__setattr__(self, spec.name, _as_flag(spec, getattr(self, spec.name), kinds[spec.name]))
 
     def was_typed(self, name: str) -> bool:
         return name in self.typed or getattr(self, name) != getattr(type(self), name, None)
 
 
+def flags_for(kind: type, flags: object) -> dict[str, Any]:
+    """Those of `flags` that the dataclass `kind` has a field for."""
+    return {spec.name: getattr(flags, spec.name) for spec in fields(kind) if hasattr(flags, spec.name)}
+
+
 def printable(text: str) -> str:
     """Text from users' files must not steer their terminal."""
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
 
 
 def notice(message: str) -> None:
@@ -132,7 +174,7 @@ def launch_time() -> float:
 
 
 def _raise_stopped(number: int, _: object) -> NoReturn:
-    raise Stopped(number)  # an exception, so that scratch files are cleared on the way out
+    raise Stopped(128 + number)  # an exception, so that scratch files are cleared on the way out
 
 
 def launch(main: Callable[[_Settings], object], settings: type[_Settings]) -> None:
@@ -156,7 +198,7 @@ def launch(main: Callable[[_Settings], object], settings: type[_Settings]) -> No
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(printable(f"error: {place}{error.strerror or error}"))
     except (KeyboardInterrupt, Stopped) as stop:
-        number = getattr(stop, "number", signal.SIGINT)
+        number = getattr(stop, "code", 128 + signal.SIGINT) - 128
         # A shell goes on to its next command unless this one has died of the signal itself.
         if _as_program.get() and os.name == "posix":
             signal.signal(number, signal.SIG_DFL)

@@ -12,7 +12,7 @@ import tyro
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from cli import UserError, launch, notice, printable
+from cli import Flags, UserError, launch, notice, say
 from runtime.checkpoints import read_progress
 from runtime.curves import parents_history, whole_history
 from runtime.settings_file import Record, read_record
@@ -25,7 +25,7 @@ _RESULTS = {"final_val_loss": "{:.4f}", "best_val_loss": "{:.4f}", "tokens": "{:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Flags):
     """Set runs side by side: the settings that differ, validation loss, tokens and time."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
@@ -38,16 +38,14 @@ class Settings:
 
 def main(settings: Settings) -> pd.DataFrame:
     """Print the table, and return it."""
-    given = [settings.runs] if isinstance(settings.runs, str | Path) else settings.runs
-    names = [match for name in map(str, given) for match in _matches(name)]
+    names = [match for name in settings.runs for match in _matches(name)]
     if not (runs := {name: _read(Path(name).expanduser()) for name in names}):
         raise UserError("name one or more run folders, such as: out/pretrain/*")
     flags = pd.DataFrame({name: _flags(record) for name, (record, _) in runs.items()}).T.fillna("")
     results = pd.DataFrame({name: _results(Path(name).expanduser(), *run) for name, run in runs.items()}).T
     table = results.join(flags.loc[:, flags.nunique() > 1]).rename_axis("run")
     shown = table.assign(**{name: table[name].map(form.format, "ignore") for name, form in _RESULTS.items()})
-    print(printable(shown.astype(object).fillna("-").to_string(index_names=False)))
-
+    say(shown.astype(object).fillna("-").to_string(index_names=False))
     _print_groups(table)
 
     scored_on: dict[str, list[Any]] = {
@@ -63,7 +61,7 @@ def main(settings: Settings) -> pd.DataFrame:
         safe = table.reset_index().replace(r"^([=+@\t\r]|-(?![\d.e-]+$))", r"'\1", regex=True)
         safe.to_csv(settings.csv, index=False, encoding="utf-8-sig")
     if settings.plot:
-        _plot({name: curves for name, (_, curves) in runs.items()}, Path(settings.plot))
+        _plot({name: curves for name, (_, curves) in runs.items()}, settings.plot)
     return table
 
 
@@ -89,7 +87,7 @@ def _print_groups(table: pd.DataFrame) -> None:
     print("\nfinal_val_loss over seeds, and the paired difference from the first group:")
     groups = pd.DataFrame.from_dict(rows, orient="index")
     counts = {"pairs": "{:.0f}".format}
-    print(printable(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts)))
+    say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts))
 
 
 def _matches(name: str) -> list[str]:
@@ -107,11 +105,9 @@ def _read(folder: Path) -> tuple[Record, pd.DataFrame]:
     curves = pd.DataFrame(lines, columns=["step", "loss", "val_loss", "tokens", "seconds"]).astype(float)
     curves = curves.groupby("step").last()
     # Counted back from the last line that has them, as validations and older runs log no tokens.
-    steady = (
-        curves.index.to_series() * record["settings"]["total_batch_size"] * record["settings"]["max_seq_len"]
-    )
-    curves = curves.assign(tokens=steady + (curves.tokens - steady).ffill().bfill().fillna(0))
-    return record, curves
+    settings = record["settings"]
+    steady = curves.index.to_series() * settings["total_batch_size"] * settings["max_seq_len"]
+    return record, curves.assign(tokens=steady + (curves.tokens - steady).ffill().bfill().fillna(0))
 
 
 def _flags(record: Record) -> dict[str, str]:
@@ -129,21 +125,14 @@ def _flags(record: Record) -> dict[str, str]:
     }
 
 
-def _state(folder: Path, record: Record) -> str:
-    state = (
-        "finished" if (folder / "final").exists() else "diverged" if record.get("diverged") else "unfinished"
-    )
-    with suppress(UserError, OSError, ValueError):  # it may have no checkpoint, or a damaged one
-        checkpoints = list_checkpoints(folder)
-        if (cut := read_progress(checkpoints[max(checkpoints)]).lr_cut) != 1:
-            state += f", learning rate cut to {record['settings']['learning_rate'] * cut:.2g}"
-    return state
-
-
 def _results(folder: Path, record: Record, curves: pd.DataFrame) -> dict[str, Any]:
-    losses = curves.val_loss.dropna()
+    stopped = "diverged" if record.get("diverged") else "unfinished"
+    state, losses = "finished" if (folder / "final").exists() else stopped, curves.val_loss.dropna()
+    with suppress(UserError, OSError, IndexError):  # it may have no checkpoint, or a damaged one
+        if (cut := read_progress(list_checkpoints(folder)[-1]).lr_cut) != 1:
+            state += f", learning rate cut to {record['settings']['learning_rate'] * cut:.2g}"
     return {
-        "state": _state(folder, record),
+        "state": state,
         "final_val_loss": losses.get(record.get("final_step", -1), losses.iloc[-1]) if len(losses) else None,
         "best_val_loss": losses.min(),
         "tokens": curves.tokens.max(),

@@ -3,7 +3,7 @@
 Shapes: P pairs in a micro-batch, whose two columns are the chosen answer and the rejected one.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,7 @@ from torch import Tensor
 from tyro.conf import Suppress
 
 import sft
-from cli import UserError, launch, printable
-from corpus.pairs import load_pairs, show_pairs
-from corpus.reader import Reader
-from corpus.rows import assumed_data
-from corpus.sample import SAMPLE_PAIRS
+from cli import UserError, flag, launch
 from model import Llama
 from runtime.plan import choose_plan, print_plan
 from runtime.resume import load_config
@@ -24,12 +20,10 @@ from runtime.run import Run, start_run
 from runtime.run_config import decide
 from training.build import build_model
 from training.config import Objective
-from training.distributed import process_group
+from training.distributed import on_main, process_group
 from training.optimizer import build_optimizers
-from training.pairs import PairBatch, answer_log_probs, made_up_pair
-from training.recipe import dpo_learning_rate, row_length, tuning_recipe, warmup_stable_decay
-from training.reference import give_reference, store_reference
-from training.settings import flag
+from training.pairs import PairBatch, answer_log_probs, give_reference, store_reference
+from training.recipe import dpo_learning_rate, tuning_recipe, warmup_stable_decay
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
 _TIE = 1e-4  # a smaller margin is rounding, as before the first update
@@ -53,16 +47,12 @@ class Settings(sft.Settings):
     """The higher, the closer the model stays to the reference, which is the model that it starts from."""
 
 
-def log_probs(model: Llama, batch: PairBatch) -> Tensor:
-    """Of each pair's answers, (P, 2). At the starting weights, these are the reference's."""
-    with autocast(model):  # mixed precision (AMP)
-        return model(batch.inputs, batch.positions, loss=answer_log_probs(batch))
-
-
 def dpo_loss(model: Llama, batch: PairBatch, beta: float) -> dict[str, Tensor]:
     """The objective is here: add a term, or replace it. Each sum is logged per pair, also held out."""
+    with autocast(model):  # mixed precision (AMP)
+        log_probs = model(batch.inputs, batch.positions, loss=answer_log_probs(batch))  # (P, 2)
     # The reference's were computed before the first update, so no second model is in memory.
-    chosen, rejected = (beta * (log_probs(model, batch) - batch.reference)).unbind(1)  # the rewards, (P,)
+    chosen, rejected = (beta * (log_probs - batch.reference)).unbind(1)  # the rewards, (P,)
     margin = chosen - rejected
     return {
         "loss": -F.logsigmoid(margin).sum(),
@@ -107,32 +97,11 @@ def main(flags: Settings) -> Path | None:
         raise UserError("--int8 does not work with DPO, whose reference is scored without it. Leave it out.")
     with process_group(flags.device):
         config = load_config(flags, "dpo", after="sft")  # new, resumed or continued: only this call knows
-        settings, (shape, tokenizer) = config.settings, sft.base_model(config)
-        files, length = settings.data or (str(SAMPLE_PAIRS),), row_length(settings, shape)
-        reader = Reader(settings.encoding, settings.skip_bad_records, prompt_field=settings.prompt_field)
-        lengthen = settings.max_seq_len is None
-        if tokenizer and settings.show:
-            print(printable(show_pairs(files, tokenizer, length, settings.show, reader, lengthen=lengthen)))
+        if (data := sft.load_data(config, pairs=True)) is None:
             return None
-        data, answer_tokens = assumed_data(made_up_pair(length), sft.ASSUMED_ROWS), 1.0  # for a dry run
-        if tokenizer:
-            options = {
-                "weights": settings.data_weights,
-                "lengthen": lengthen,
-                "version": config.record["revision"],
-            }
-            data, answer_tokens = load_pairs(
-                files, settings.val_data, tokenizer, length, settings.seed, reader, **options
-            )
-        if tokenizer and not settings.data:
-            data = replace(data, is_sample=True)
-            data.summary.append("no --data was given, so this trains on the sample's pairs")
-
-        settings = replace(settings, max_seq_len=data.length or length)
-        recipe = config.recipe or tuning_recipe(
-            settings, shape, data, dpo_learning_rate(shape, bool(settings.lora_rank))
-        )
-        config = decide(config, data, settings=settings, shape=shape, recipe=recipe, tokenizer=tokenizer)
+        settings, lr = config.settings, dpo_learning_rate(config.shape, bool(config.lora_rank))
+        config.recipe = config.recipe or tuning_recipe(settings, config.shape, data, lr)
+        decide(config, data)
         if config.finished:
             return settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
@@ -141,15 +110,15 @@ def main(flags: Settings) -> Path | None:
             return settings.out_dir
         model = build_model(config, plan)
         optimizers = build_optimizers(model, config.recipe)
-        reference = give_reference(config, plan, model, data, log_probs)
-        nat = settings.beta * answer_tokens
+        reference = give_reference(config, plan, model, data)
+        nat = settings.beta * data.answer_tokens
         objective = Objective(
             partial(forward_backward, beta=settings.beta),
             evaluate=partial(dpo_loss, beta=settings.beta),
             loss_unit=max(3.0, nat / 4),  # a pair's loss swings more, the longer its answers are
         )
         with start_run(config, plan, model, optimizers, data, objective) as run:
-            store_reference(run.folder, reference)
+            on_main(store_reference, run.folder, reference)
             train(run, settings.beta, nat)
     return run.folder
 

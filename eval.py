@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import chat
-from cli import UserError, launch, notice, printable
+from cli import Flags, UserError, flag, flags_for, launch, notice, say
 from corpus.files import find_files, progress
 from corpus.pretraining import is_data_folder
 from corpus.reader import Reader
@@ -20,7 +19,7 @@ from inference.opening import open_model
 from inference.scoring import Score, figures, score_file
 from model import Llama
 from tokenizer.chat_format import Message
-from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.load import Tokenizer, load_tokenizer
 from training.locate import find_model
 
 _Column = dict[str, list[dict[str, Any]]]  # one model's results, sources and answers, as the JSON has them
@@ -33,13 +32,13 @@ _MEASURES = {  # the table's name and format for each
 }
 
 
-@dataclass
-class Settings:
+@dataclass(frozen=True)
+class Settings(Flags):
     """Score models. A file's field names show whether it holds text, chats, preference pairs or questions."""
 
-    data: list[str] = field(default_factory=list)
+    data: tuple[str, ...] = ()
     """Files, folders or globs. Of a data folder, the held-out split is scored."""
-    model: list[str] | None = None
+    model: tuple[str, ...] = ()
     """Run folders, checkpoints or Hugging Face names: a column each. Default: the newest finished run."""
     json: bool = False
     """Print JSON instead of tables."""
@@ -57,7 +56,7 @@ class Settings:
     """The field that holds the answer, where it is not recognised."""
     prompts: Path | None = None
     """Put these to each model: a .txt file with a prompt on each line, or records of prompts or chats."""
-    show: int | None = None
+    show: int | None = flag(most=10**9)
     """Print this many questions of each file as they are scored, with the answer marked, and exit."""
 
 
@@ -66,13 +65,14 @@ def main(settings: Settings) -> None:
         raise UserError("--data names no file. Give text, chats, pairs or questions, or --prompts.")
     if settings.text_field and (settings.prompt_field or settings.answer_field):
         raise UserError("--text_field scores text, --prompt_field and --answer_field chats. Give one kind.")
-    sources = {name: _files_of(name) for name in _names(settings.data)}
+    sources = {name: _files_of(name) for name in settings.data or ()}
     paths = {path.resolve(): path for named in sources.values() for path in named}  # each file once
-    files = [read_file(_reader(settings), path) for path in paths.values()]
+    reading = flags_for(Reader, settings)
+    files = [read_file(Reader(**reading), path) for path in paths.values()]
     if settings.show is not None:
         return _show([file for file in files if file.kind == "choice"], settings.show)
-    prompts = read_prompts(_reader(settings), Path(settings.prompts)) if settings.prompts else []
-    folders = {name: find_model(name) for name in _names(settings.model or find_model(None).parent)}
+    prompts = read_prompts(Reader(**reading), settings.prompts) if settings.prompts else []
+    folders = {name: find_model(name) for name in settings.model or [str(find_model(None).parent)]}
     for tokenizer in map(load_tokenizer, folders.values()):  # so that all are scored on the same records
         files = [spelled_by(tokenizer, file) for file in files]
 
@@ -98,19 +98,9 @@ def main(settings: Settings) -> None:
     print(_json(columns) if settings.json else _tables(columns))
 
 
-def _names(value: list[str] | str | Path | None) -> list[str]:
-    """From Python, one name may stand for a list of them, as in the trainers."""
-    return [str(value)] if isinstance(value, str | Path) else [str(name) for name in value or []]
-
-
 def _files_of(name: str) -> list[Path]:
     path = Path(name).expanduser()
     return [path] if is_data_folder(path) else find_files([name])
-
-
-def _reader(settings: Settings) -> Reader:
-    flags = ("encoding", "skip_bad_records", "text_field", "prompt_field", "answer_field")
-    return Reader(**{flag: getattr(settings, flag) for flag in flags})
 
 
 def _by_kind(scores: Collection[Score]) -> list[list[Score]]:
@@ -119,27 +109,24 @@ def _by_kind(scores: Collection[Score]) -> list[list[Score]]:
 
 
 def _show(files: list[EvalFile], count: int) -> None:
-    if count < 1 or not files:
-        raise UserError("--show takes 1 or more, and needs multiple-choice questions in --data.")
+    if not files:
+        raise UserError("--show needs multiple-choice questions in --data.")
     for file in files:
         for number, (prompt, choices, answer) in enumerate(file.records[:count], 1):
-            lines = [f"{file.path}, question {number} of {len(file.records):,}", f"  prompt  {prompt!r}"]
-            lines += [f"  {'answer' if choice == answer else '':6}  {' ' + choice!r}" for choice in choices]
-            print(printable("\n".join(lines)))
+            say(f"{file.path}, question {number} of {len(file.records):,}", f"  prompt  {prompt!r}")
+            say(*(f"  {'answer' if choice == answer else '':6}  {' ' + choice!r}" for choice in choices))
 
 
 def _answer(model: Llama, tokenizer: Tokenizer, turns: list[Message]) -> str:
     """What `chat.py --seed 0` answers."""
-    usual = chat.Settings()
-    generator = Generator(model, tokenizer.vocab_size, Sampling(usual.temperature, usual.top_k), seed=0)
+    generator = Generator(model, tokenizer.vocab_size, Sampling(seed=0))
     if not tokenizer.can_chat:
-        text = "\n".join(turn.content for turn in turns)
-        return "".join(continuation(generator, tokenizer, text, usual.max_new_tokens))
+        return "".join(continuation(generator, tokenizer, "\n".join(turn.content for turn in turns)))
     try:
         turns = fit_conversation(tokenizer, turns, generator.context, 0)
     except UserError as error:  # the other models may have room for it
         return f"(no answer: {error})"
-    return "".join(reply(generator, tokenizer, turns, usual.max_new_tokens))
+    return "".join(reply(generator, tokenizer, turns))
 
 
 def _json(columns: dict[str, _Column]) -> str:

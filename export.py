@@ -13,21 +13,20 @@ from typing import Literal
 import torch
 from filelock import FileLock
 
-from cli import UserError, command, launch, shell_line
+from cli import Flags, UserError, command, flag, launch, shell_line
 from inference.export_fork import make_stock
 from inference.export_gguf_ollama import modelfile, write_gguf
 from inference.export_peft import write_peft
 from inference.import_pth import load_pth
 from inference.model_card import write_model_card
-from inference.opening import open_folder
-from inference.rounding import round_weight
+from inference.opening import load_model, round_weight
 from model import Llama
 from runtime.resume import finished_model
 from storage import rename_with_retries
-from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.load import Tokenizer
 from tokenizer.pieces import bos_format
 from training.locate import find_tokenizer
-from training.model_config import check_vocabulary
+from training.model_config import read_tokenizer
 from training.weights import save_model
 
 _TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -35,8 +34,8 @@ _TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloa
 _DTYPES = {"gguf": ["f16", "f32", "q8_0"], "hf": [*_TORCH_DTYPES], "peft": [*_TORCH_DTYPES]}
 
 
-@dataclass
-class Settings:
+@dataclass(frozen=True)
+class Settings(Flags):
     """Write a model as a GGUF file, a stock Hugging Face folder or a peft adapter. Nothing is overwritten."""
 
     out: Path
@@ -49,16 +48,16 @@ class Settings:
     """For gguf f16 (default), f32 or q8_0; for hf and peft f32 (default), f16 or bf16."""
     tokenizer: Path | None = None
     """For a .pth: the tokenizer that it was trained with: a file, a folder or a hub name."""
-    n_heads: int | None = None
+    n_heads: int | None = flag(most=4096)
     """For a .pth: its number of attention heads, which the file does not record."""
-    max_seq_len: int | None = None
+    max_seq_len: int | None = flag(least=2, most=10**9)
     """For a .pth: the context that it was trained with. Default: 512."""
     drop: tuple[str, ...] = ()
     """Weights, modules or config fields of a fork to leave out, because only training uses them."""
 
 
 def main(settings: Settings) -> None:
-    out = Path(settings.out)
+    out = settings.out
     kind = settings.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
     dtype = (settings.dtype or _DTYPES[kind][0]).replace("float", "f")
     if dtype not in _DTYPES[kind]:
@@ -134,19 +133,16 @@ def _source(settings: Settings) -> Path:
 
 def _open(path: Path, settings: Settings, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:
     if path.is_dir():
-        return open_folder(path, torch.device("cpu"), dtype)
+        model = load_model(path, torch.device("cpu"), dtype)
+        return model, read_tokenizer(path, model.config)
     if settings.tokenizer is None or settings.n_heads is None:
         raise UserError(
             f"{path} records neither its tokenizer nor its head count. For baby-llama2-chinese's released "
             "models, pass --tokenizer chatglm_tokenizer/tokenizer.model --n_heads 8."
         )
-    context = 512 if settings.max_seq_len is None else settings.max_seq_len
-    if context < 2:
-        raise UserError("--max_seq_len must be 2 or more.")
-    tokenizer = load_tokenizer(find_tokenizer(str(settings.tokenizer))).with_stage(can_chat=True)
-    tokenizer.chat = bos_format(tokenizer)
-    model = load_pth(path, settings.n_heads, context)
-    check_vocabulary(model.config, tokenizer, path)
+    model = load_pth(path, settings.n_heads, settings.max_seq_len or 512)
+    tokenizer = read_tokenizer(find_tokenizer(str(settings.tokenizer)), model.config)
+    tokenizer.chat, tokenizer.can_chat = bos_format(tokenizer), True
     for name, weight in model.named_parameters():
         weight.data = round_weight(name, weight.data, dtype)
     return model, tokenizer

@@ -7,17 +7,15 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from cli import UserError, command, launch
+from cli import UserError, command, flag, launch
 from corpus.pretraining import count_tokens, load_pretraining, shared_tokenizer
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_DIR, prepare_sample
 from model import PRESETS, Llama, ModelConfig
-from runtime.plan import choose_plan, print_plan
+from runtime.plan import choose_plan, preset_for_hours, print_plan
 from runtime.resume import load_config
 from runtime.run import Run, start_run
 from runtime.run_config import decide
-from runtime.time_budget import preset_for_hours
-from tokenizer.codec import Tokenizer
 from training.batches import MicroBatch
 from training.build import build_model
 from training.config import Objective, RunConfig
@@ -35,7 +33,7 @@ from training.recipe import (
     tuning_recipe,
     warmup_stable_decay,
 )
-from training.settings import TrainSettings, flag
+from training.settings import TrainSettings
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
 _DEFAULT_DATA = "data/pretrain"
@@ -104,13 +102,13 @@ def main(flags: Settings) -> Path | None:
         config = load_config(flags, "pretrain")  # new, resumed or continued: only this call knows
         settings = replace(config.settings, data_dir=_data_folders(config.settings))
         settings, notes = (settings, []) if config.shape else _with_preset(settings)
-        shape = config.shape or model_config(settings, _vocab_size(settings))  # a saved model brings its own
-        data, tokenizer = _load_data(settings, shape, config)
+        config.settings = settings
+        config.shape = config.shape or model_config(settings, _vocab_size(settings))  # or a saved model's
+        data = _load_data(config)
         data.summary.extend(notes)
-        recipe = config.recipe or (tuning_recipe if config.source else pretraining_recipe)(
-            settings, shape, data
-        )
-        config = decide(config, data, settings=settings, shape=shape, recipe=recipe, tokenizer=tokenizer)
+        default_recipe = tuning_recipe if config.source else pretraining_recipe
+        config.recipe = config.recipe or default_recipe(settings, config.shape, data)
+        decide(config, data)
         if config.finished:
             return settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
@@ -138,20 +136,15 @@ def _with_preset(settings: Settings) -> tuple[Settings, list[str]]:
     if settings.preset or not (settings.data_dir or settings.hours):
         return settings, []
     tokens = _corpus_tokens(settings)
-    fed = [name for name in PRESETS if tokens >= least_text(name)]
+    fed, why = [name for name in PRESETS if tokens >= least_text(name)], f"the corpus has {tokens:,} tokens"
     if settings.hours and not (settings.dim or settings.n_layers):
         shapes = {name: model_config(replace(settings, preset=name), _vocab_size(settings)) for name in fed}
         preset, reason = preset_for_hours(settings, shapes)
     elif "base" in fed:
-        preset, reason = (
-            "base",
-            f"the corpus has {tokens:,} tokens, and larger sizes are chosen only by --hours",
-        )
+        preset, reason = "base", f"{why}, and larger sizes are chosen only by --hours"
     else:
-        preset, larger = fed[-1], list(PRESETS)[len(fed)]
-        reason = (
-            f"the corpus has {tokens:,} tokens, and the next size, {larger}, needs {least_text(larger):,}"
-        )
+        larger = list(PRESETS)[len(fed)]
+        preset, reason = fed[-1], f"{why}, and the next size, {larger}, needs {least_text(larger):,}"
     return replace(settings, preset=preset), [f"preset {preset}: {reason}"]
 
 
@@ -159,48 +152,43 @@ def _corpus_tokens(settings: Settings) -> int:
     return count_tokens([Path(name) for name in settings.data_dir]) if settings.data_dir else _ANY_AMOUNT
 
 
-def _vocab_size(settings: Settings) -> int:
+def _vocab_size(settings: Settings) -> int | None:
     if not settings.data_dir:
-        return settings.vocab_size or _ASSUMED_VOCABULARY
+        return settings.vocab_size
     named = find_tokenizer(settings.tokenizer) if settings.tokenizer else None
     return shared_tokenizer([Path(name) for name in settings.data_dir], named).vocab_size
 
 
-def _load_data(settings: Settings, shape: ModelConfig, config: RunConfig) -> tuple[Data, Tokenizer | None]:
+def _load_data(config: RunConfig) -> Data:
+    """Also gives `config` its tokenizer."""
+    settings, shape = config.settings, config.shape
     length, folders = row_length(settings, shape), [Path(name) for name in settings.data_dir]
     if not folders:  # a dry run
         embeddings = shape.vocab_size * shape.hidden_size * (1 if shape.tie_word_embeddings else 2)
         tokens = _ANY_AMOUNT if settings.hours else 20 * (layer_parameters(shape) + embeddings)
-        return assumed_data(made_up_row(length, packed=False), 1 + tokens // length), None
+        return assumed_data(made_up_row(length, packed=False), 1 + tokens // length)
 
-    model = config.checkpoint or config.source
+    model, version = config.checkpoint or config.source, config.record["revision"]
     named = find_tokenizer(settings.tokenizer) if settings.tokenizer else None
     if not all((folder / "meta.json").exists() for folder in folders):  # bare .bin files bring no tokenizer
         named = named or model
-    data, tokenizer = load_pretraining(
-        folders,
-        settings.data_weights,
-        named,
-        length,
-        settings.seed,
-        check_ids=True,
-        version=config.record["revision"],
-    )
-    if config.tokenizer and config.tokenizer.fingerprint != tokenizer.fingerprint:
+    data, tokenizer = load_pretraining(folders, settings.data_weights, named, length, settings.seed, version)
+    config.tokenizer = config.tokenizer or tokenizer  # the model's has its chat format
+    config.tokenizer.can_chat, data.is_sample = False, folders == [SAMPLE_DIR]
+    if config.tokenizer.fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{folders[0]} was made with another tokenizer than {model}'s. "
             f"Prepare it again: {command('data_process')} ... --tokenizer {model}"
         )
-    if folders == [SAMPLE_DIR]:
-        data = replace(data, is_sample=True)
+    if data.is_sample:
         data.summary.append(
             f"this trains on the sample, as it does until data_process.py has made {_DEFAULT_DATA}. "
             "The sample is small enough to be learnt by heart, so expect a high val_loss"
         )
-    return data, (config.tokenizer or tokenizer).with_stage(can_chat=False)  # the model's has its chat format
+    return data
 
 
-def model_config(settings: Settings, vocab_size: int) -> ModelConfig:
+def model_config(settings: Settings, vocab_size: int | None) -> ModelConfig:
     """The shape of a new model: the preset's, under any flags."""
     hidden_dim = settings.hidden_dim
     if settings.dim and not hidden_dim:
@@ -214,14 +202,12 @@ def model_config(settings: Settings, vocab_size: int) -> ModelConfig:
     }
     typed: dict[str, Any] = {name: value for name, value in flags.items() if value}
     try:
-        shape = ModelConfig(vocab_size=vocab_size, **PRESETS[settings.preset or "base"] | typed)
+        shape = ModelConfig(vocab_size or _ASSUMED_VOCABULARY, **PRESETS[settings.preset or "base"] | typed)
     except ValueError as error:
         raise UserError(f"{error}. Change --dim, --n_heads or --n_kv_heads.") from error
     tied = {"on": True, "off": False, "auto": should_tie(shape)}[settings.tie_embeddings]
-    context = settings.max_seq_len or max(
-        least_context(_corpus_tokens(settings)), row_length(settings, shape)
-    )
-    return replace(shape, tie_word_embeddings=tied, max_position_embeddings=context)
+    usual = max(least_context(_corpus_tokens(settings)), row_length(settings, shape))
+    return replace(shape, tie_word_embeddings=tied, max_position_embeddings=settings.max_seq_len or usual)
 
 
 if __name__ == "__main__":

@@ -2,21 +2,22 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
 import pretrain
-from cli import launch, printable
-from corpus.finetuning import load_finetuning, show_conversations
+from cli import flag, flags_for, launch, say
+from corpus.examples import Examples
+from corpus.finetuning import load_finetuning
 from corpus.rows import Data, assumed_data, made_up_row
-from corpus.sample import SAMPLE_CHATS, prepare_sample
-from model import Llama, ModelConfig
+from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, prepare_sample
+from model import Llama
 from runtime.plan import choose_plan, print_plan
 from runtime.resume import load_config
 from runtime.run import Run, start_run
 from runtime.run_config import decide
-from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.load import load_tokenizer
 from training.batches import MicroBatch
 from training.build import build_model
 from training.config import Objective, RunConfig
@@ -24,10 +25,10 @@ from training.distributed import process_group
 from training.loss import cross_entropy_sum
 from training.optimizer import build_optimizers
 from training.recipe import row_length, tuning_recipe, warmup_stable_decay
-from training.settings import TrainSettings, flag
+from training.settings import TrainSettings
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
-ASSUMED_ROWS = 10**5  # by a dry run that has no data
+_ASSUMED_ROWS = 10**5  # by a dry run that has no data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,23 +90,17 @@ def train(run: Run) -> None:
 def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
     with process_group(flags.device):
-        config = load_config(
-            flags, "sft", after="pretrain"
-        )  # new, resumed or continued: only this call knows
-        settings, (shape, tokenizer) = config.settings, base_model(config)
-        if tokenizer and settings.show:
-            print(printable(show_conversations(count=settings.show, **_reading(settings, shape, tokenizer))))
+        config = load_config(flags, "sft", after="pretrain")  # new, resumed or continued: only this knows
+        if (data := load_data(config)) is None:
             return None
-        data = _load_data(config, shape, tokenizer)
-        settings = replace(settings, max_seq_len=data.length or row_length(settings, shape))
-        recipe = config.recipe or tuning_recipe(settings, shape, data)
-        config = decide(config, data, settings=settings, shape=shape, recipe=recipe, tokenizer=tokenizer)
+        config.recipe = config.recipe or tuning_recipe(config.settings, config.shape, data)
+        decide(config, data)
         if config.finished:
-            return settings.out_dir
+            return config.settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
-        if settings.dry_run:
+        if flags.dry_run:
             print_plan(config, plan, data)
-            return settings.out_dir
+            return config.settings.out_dir
         model = build_model(config, plan)
         optimizers = build_optimizers(model, config.recipe)
         with start_run(config, plan, model, optimizers, data, Objective(forward_backward)) as run:
@@ -113,48 +108,32 @@ def main(flags: Settings) -> Path | None:
     return run.folder
 
 
-def base_model(config: RunConfig) -> tuple[ModelConfig, Tokenizer | None]:
-    """A dry run may have no model. It plans for pretrain.py's, with the sample's tokenizer."""
-    settings, tokenizer = config.settings, config.tokenizer
-    shape = config.shape or pretrain.model_config(
-        pretrain.Settings(preset=settings.preset), settings.vocab_size or 32_000
-    )
-    shape = replace(shape, vocab_size=settings.vocab_size or shape.vocab_size)
-    if not (tokenizer or settings.data):
-        return shape, None
-    tokenizer = (tokenizer or load_tokenizer(prepare_sample())).with_stage(can_chat=True)
-    if settings.system is not None and not config.checkpoint:  # a checkpoint has it already
-        tokenizer = tokenizer.with_system(settings.system)
-    return shape, tokenizer
-
-
-def _reading(settings: Settings, shape: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    return {
-        "files": settings.data or (str(SAMPLE_CHATS),),
-        "tokenizer": tokenizer,
-        "length": row_length(settings, shape),
-        "lengthen": settings.max_seq_len is None,
-        "encoding": settings.encoding,
-        "skip_bad_records": settings.skip_bad_records,
-        "prompt_field": settings.prompt_field,
-        "answer_field": settings.answer_field,
-    }
-
-
-def _load_data(config: RunConfig, shape: ModelConfig, tokenizer: Tokenizer | None) -> Data:
+def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
+    """Also gives `config` its sequence length and its chat format. Under --show, this only prints."""
     settings = config.settings
-    if tokenizer is None:
-        return assumed_data(made_up_row(row_length(settings, shape), packed=True), ASSUMED_ROWS)
-    data = load_finetuning(
-        **_reading(settings, shape, tokenizer),
-        seed=settings.seed,
-        val_files=settings.val_data,
-        weights=settings.data_weights,
-        version=config.record["revision"],
-    )
-    if not settings.data:
-        data.summary.append("no --data was given, so this trains on the sample's chats")
-    return replace(data, is_sample=not settings.data)
+    if not config.shape:  # a dry run may have no model. It plans for pretrain.py's, on the sample's tokenizer
+        config.shape = pretrain.model_config(pretrain.Settings(preset=settings.preset), settings.vocab_size)
+    config.shape = replace(config.shape, vocab_size=settings.vocab_size or config.shape.vocab_size)
+    length = row_length(settings, config.shape)
+    if not (config.tokenizer or settings.data):
+        return assumed_data(made_up_row(2 * length if pairs else length, packed=True), _ASSUMED_ROWS)
+    tokenizer = config.tokenizer = config.tokenizer or load_tokenizer(prepare_sample())
+    tokenizer.can_chat = True
+    if settings.system is not None and not config.checkpoint:  # a checkpoint has it already
+        tokenizer.set_system(settings.system)
+
+    files = settings.data or (str(SAMPLE_PAIRS if pairs else SAMPLE_CHATS),)
+    reading = flags_for(Examples, settings)
+    reading.update(files=files, tokenizer=tokenizer, length=length, lengthen=not settings.max_seq_len)
+    reading.update(pairs=pairs, version=config.record["revision"])
+    if settings.show:
+        say(Examples(**reading).show(settings.show))
+        return None
+    data = load_finetuning(**reading)
+    config.settings, data.is_sample = replace(settings, max_seq_len=data.length), not settings.data
+    if data.is_sample:
+        data.summary.append(f"no --data was given, so this trains on the sample's {Path(files[0]).stem}")
+    return data
 
 
 if __name__ == "__main__":

@@ -63,15 +63,14 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def remove_leftovers(parent: Path) -> None:
-    """The scratch folders of killed processes."""
-    for scratch in parent.glob(".*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that a kill never leaves half a folder under its old name."""
     shutil.rmtree(rename_with_retries(folder.rename, _scratch(folder)), ignore_errors=True)  # else a leftover
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(2**22), b"")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

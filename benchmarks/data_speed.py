@@ -33,7 +33,7 @@ LOAD_CHATS = f"""
 import sys; sys.path.insert(0, {str(ROOT)!r})
 from pathlib import Path
 from corpus.finetuning import load_finetuning
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 load_finetuning(["chats.jsonl"], load_tokenizer(Path(sys.argv[1])), 512, 0, "utf-8", False).train[0]
 """
 

@@ -38,11 +38,12 @@ import cli
 from corpus.finetuning import load_finetuning
 from corpus.pretraining import load_pretraining
 from corpus.sample import SAMPLE_CHATS, SAMPLE_DIR, SAMPLE_PAIRS, prepare_sample
+from inference.opening import load_model
 from runtime.curves import read_metrics
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 from training.init import starting_values
 from training.locate import list_checkpoints
-from training.weights import load_model, read_weights
+from training.weights import read_weights
 
 COMMON = "--total_batch_size 4 --max_seq_len 64 --log_interval 1 --device cpu"
 PRETRAIN = f"pretrain --data_dir tokens --dim 32 --n_layers 2 {COMMON}"
@@ -288,7 +289,7 @@ class Victim:
         return True
 
     def damage_checkpoint(self):
-        saved = list(list_checkpoints(Path("run")).values())
+        saved = list_checkpoints(Path("run"))
         if saved:
             os.truncate(self.generator.choice(sorted(saved[-1].glob("*.safetensors"))), 100)
         return bool(saved)
@@ -375,7 +376,7 @@ def undisturbed(name, generator):
             os.rename("parent", f"kept/{folder}")
     outcome = Victim(name, generator).launch()
     assert outcome.status == 0, outcome
-    twin, oldest = result(), next(iter(list_checkpoints(Path("run")).values()))
+    twin, oldest = result(), list_checkpoints(Path("run"))[0]
     return twin, (twin.weights - flat_weights(oldest)).norm().item()
 
 

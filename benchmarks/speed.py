@@ -18,12 +18,13 @@ from corpus.finetuning import load_finetuning
 from corpus.rows import IGNORE
 from corpus.sample import SAMPLE_CHATS, prepare_sample
 from inference.generation import Generator, Sampling
+from inference.opening import load_model
 from model import HAS_VARLEN, ModelConfig
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 from training.devices import GIB, pick_device, pick_dtype
 from training.hardware import flops_per_token, target_hardware
 from training.settings import TrainSettings
-from training.weights import load_model, save_model
+from training.weights import save_model
 
 DEVICE = pick_device()
 DTYPE = pick_dtype("auto", DEVICE)
@@ -182,7 +183,7 @@ def generation(config, options):
 
         def our_answer():
             return list(
-                Generator(model, config.vocab_size, Sampling(0, 0, 1, 1), 0).generate(prompt, count, [])
+                Generator(model, config.vocab_size, Sampling(temperature=0)).generate(prompt, count, [])
             )
 
         jobs = {"ours": our_answer}

@@ -4,19 +4,18 @@ import re
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 
 from cli import UserError
-from corpus.records import BadRecord, Context
+from corpus.records import BadRecord, Context, Location
+from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
-from tokenizer.codec import Tokenizer
 
-_Item = TypeVar("_Item")
 # How models spell their control tokens. Data that was exported for one of them still holds these.
 _USUAL_MARKERS = [
     r"<(?:\|im_start\||start_of_turn)>(?:system|user|assistant|model)(?:\n|\Z)",  # these name a role
@@ -70,13 +69,11 @@ class RoundTrip:
         self._untried = np.ones(sys.maxunicode + 1, bool)  # by code point
         self._allowance = 200_000.0  # characters that may still be tried whole
 
-    def keep(
-        self, path: Path, items: Iterable[_Item], text_of: Callable[[_Item], str], counts: Counter[str]
-    ) -> Iterator[_Item]:
+    def keep(self, path: Path, items: Iterable[Any], counts: Counter[str]) -> Iterator[Any]:
         """Those of a file's items whose text comes back. Rare losses are counted, and more are refused."""
         lost = total = 0
         for total, item in enumerate(items, 1):
-            if not (loss := self._sampled_loss(text_of(item))):
+            if not (loss := self._sampled_loss(_text_of(item))):
                 yield item
                 continue
             counts["dropped: the tokenizer loses some of its text"] += 1
@@ -109,6 +106,13 @@ class RoundTrip:
             return ""
         start = max(0, len(commonprefix([text, back])) - 10)
         return f"{text[start:][:40]!r} comes back as {back[start:][:40]!r}"
+
+
+def _text_of(item: Any) -> str:
+    """Of a document, a conversation or a question, with or without its place."""
+    if isinstance(item, str | Message):
+        return item if isinstance(item, str) else item.content.strip()
+    return " ".join(_text_of(part) for part in item if not isinstance(part, Location))
 
 
 def clean(messages: list[Message], counts: Counter[str]) -> list[Message]:

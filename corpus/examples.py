@@ -1,48 +1,45 @@
 """Fine-tuning examples, tokenized once into data/cache, and cut. One is a conversation, or a pair of them."""
 
 import hashlib
-import inspect
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cli import UserError
+from cli import UserError, flags_for
 from corpus.cleaning import RoundTrip
 from corpus.duplicates import content_key
-from corpus.files import container, find_splits, progress
+from corpus.files import container, digest, find_splits, progress
 from corpus.packing import ENTRY, TOKEN, read_tokens
 from corpus.reader import Reader
 from corpus.records import Context, Location
+from corpus.rows import DATA_VERSION
 from corpus.shards import build_once
-from storage import read_json
-from tokenizer.chat_format import Message, encode_chat
-from tokenizer.codec import Tokenizer
+from storage import read_blocks, read_json
+from tokenizer.base import Tokenizer
+from tokenizer.chat_format import Message
+from tokenizer.chat_template import Template
 
 MAX_SEQ_LEN = 2**17  # the most that --max_seq_len takes
 _LONGEST_CHOSEN = 4096
 _CACHE = Path("data/cache")
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()
+_CODE = [Path(__file__).parents[1] / name for name in ("corpus", "tokenizer")]  # whose edits outdate a cache
 
 
 def file_digest(path: Path) -> str:
     hashed = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hashed.update(block)
+    for block in read_blocks(path):
+        hashed.update(block)
     return hashed.hexdigest()
 
 
 def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
     """Like `encode_chat`, with no loss on the answers that are only context."""
-    ids, written = encode_chat(tokenizer, messages)
+    ids, written = tokenizer.encode_chat(messages)
     wanted = (not isinstance(turn, Context) for turn in messages if turn.role == "assistant")
     trained: list[bool] = []
     for is_answer, run in groupby(written):  # each answer is one run, since a prompt lies between two
@@ -66,34 +63,41 @@ def _entries(sides: list[np.ndarray], starts: Sequence[int], where: Sequence[int
     )
 
 
+@dataclass
 class Examples:
-    """Tokenizes examples, cuts them to `length`, and counts what the user should hear of."""
+    """Tokenizes examples, cuts them to `length`, and counts what the user should hear of.
 
-    def __init__(
-        self, reader: Reader, tokenizer: Tokenizer, length: int, lengthen: bool, pairs: bool = False
-    ) -> None:
-        self.reader = replace(reader, round_trip=RoundTrip(tokenizer) if reader.version > 1 else None)
-        self.tokenizer = tokenizer
-        self.length = length
-        self.pairs = pairs
-        self.name = "pair" if pairs else "conversation"
-        self._longest = max(length, _LONGEST_CHOSEN) if lengthen else length
+    A field without a comment is the flag of that name in sft.py.
+    """
+
+    files: Sequence[str]  # the entries of --data
+    tokenizer: Tokenizer
+    length: int  # of a sequence
+    seed: int = 0
+    encoding: str = "utf-8"
+    skip_bad_records: bool = False
+    prompt_field: str | None = None
+    answer_field: str | None = None
+    val_data: Sequence[str] = ()
+    data_weights: Sequence[float] = ()
+    lengthen: bool = False  # the user typed no length, so a longer one may be chosen
+    pairs: bool = False  # for DPO
+    version: int = DATA_VERSION  # the run's
+
+    def __post_init__(self) -> None:
+        self.name = "pair" if self.pairs else "conversation"
+        self.reader = Reader(**flags_for(Reader, self))
+        self.reader.round_trip = RoundTrip(self.tokenizer) if self.version > 1 else None
+        self._longest = max(self.length, _LONGEST_CHOSEN) if self.lengthen else self.length
         self._needed = np.zeros(0, int)  # the length that would hold each example
         self._read_as: list[str] = []  # the summary of the reader that made the cache
 
     def load(self, paths: list[Path], digests: list[str]) -> tuple[Path, np.ndarray]:
         """The file of tokens, and the entries of the examples, cut to `length`, which this may raise."""
-        reader, tokenizer = self.reader, self.tokenizer
-        reading = reader.encoding, reader.skip_bad_records, reader.prompt_field, reader.answer_field
-        encoding = tokenizer.fingerprint, tokenizer.chat, self.name, reader.version
-        code = [
-            *sorted(Path(__file__).parent.glob("*.py")),
-            Path(inspect.getfile(encode_chat)),
-        ]  # a fork edits it
-        folder = (
-            _CACHE
-            / digest((digests, reading, encoding, *map(container, paths), *map(file_digest, code)))[:24]
-        )
+        reading = self.encoding, self.skip_bad_records, self.prompt_field, self.answer_field, self.version
+        encoding = self.tokenizer.fingerprint, self.tokenizer.chat, self.name
+        code = [file_digest(path) for part in _CODE for path in sorted(part.glob("*.py"))]
+        folder = _CACHE / digest((digests, reading, encoding, code, *map(container, paths)))[:24]
         build_once(folder, lambda partial: self._write_cache(partial, paths))
         meta = read_json(folder / "meta.json", "sizes", "summary")
         for name, size in meta["sizes"].items():
@@ -101,7 +105,7 @@ class Examples:
                 raise UserError(f"{folder / name} is damaged. Remove {folder}, and it will be made again.")
 
         entries = np.fromfile(folder / "entries.bin", ENTRY).reshape(-1, 2 if self.pairs else 1)
-        self.reader, self._read_as = Reader(version=reader.version), meta["summary"]
+        self.reader, self._read_as = Reader(), meta["summary"]
         self._needed = entries["size"].max(axis=1) - 1  # the last token is a target only
         if (length := min(self._length_for_most(), self._longest)) > self.length:
             self.length = length
@@ -113,12 +117,8 @@ class Examples:
         return folder / "tokens.bin", entries[entries["size"][:, 0] > 0]
 
     def _write_cache(self, folder: Path, paths: list[Path]) -> dict[str, Any]:
-        files = folder / "tokens.bin", folder / "entries.bin"
-        with (
-            files[0].open("wb") as tokens,
-            files[1].open("wb") as entries,
-            progress("tokenizing", paths) as bar,
-        ):
+        files, bar = (folder / "tokens.bin", folder / "entries.bin"), progress("tokenizing", paths)
+        with files[0].open("wb") as tokens, files[1].open("wb") as entries, bar:
             self.reader.on_progress = bar.update
             start = 0
             for number, path in enumerate(paths):
@@ -131,11 +131,11 @@ class Examples:
 
     def encode(self, path: Path) -> Iterator[tuple[Location, list[np.ndarray]]]:
         """Each example's conversations, whole, as a cache stores their tokens."""
-        for place, *conversations in (self.reader.pairs if self.pairs else self.reader.conversations)(path):
+        for place, conversations in self.reader.conversations(path, self.pairs):
             sides = []
             for messages in conversations:
-                if self.reader.version > 1:
-                    self.tokenizer.check_template(messages, place)
+                if self.version > 1 and self.tokenizer.chat.template:
+                    self._check_template(messages, place)
                 ids, trained = encode_marked(self.tokenizer, messages)
                 tokens = np.array(ids, TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8)
                 sides.append(_up_to_last_target(tokens))
@@ -143,6 +143,17 @@ class Examples:
                 self.reader.counts["dropped: chosen and rejected are the same"] += 1
             else:
                 yield place, sides
+
+    def _check_template(self, messages: list[Message], place: Location) -> None:
+        """Refuse a conversation that the model's own template writes otherwise than our chat format does."""
+        chat = self.tokenizer.chat
+        try:
+            Template(chat.template, self.tokenizer.controls, self.tokenizer.config).check(chat, messages)
+        except ValueError as error:
+            raise UserError(
+                f"{place}: the model's chat template depends on what this conversation says ({error}). "
+                "Remove that text, or give a copy of the model a chat_template.jinja that does not."
+            ) from error
 
     def _cut(self, whole: list[np.ndarray]) -> list[np.ndarray]:
         """The example cut to length, or nothing if that leaves nothing to learn."""
@@ -181,10 +192,11 @@ class Examples:
             )
         return lines
 
-    def show(self, sources: Sequence[str], count: int) -> str:
+    def show(self, count: int) -> str:
         """The first examples as the model sees them. The rest is not read, so no length is chosen."""
         self.length = self._longest
-        paths = (path for splits in find_splits(sources, (), plain_text=False) for path in splits.train)
+        sources = find_splits(self.files, self.val_data, plain_text=False)
+        paths = (path for source in sources for path in source.train)
         examples = ((place, self._cut(whole)) for path in paths for place, whole in self.encode(path))
         lines = []
         for place, sides in islice((example for example in examples if example[1]), count):
@@ -194,15 +206,14 @@ class Examples:
                     kind = "trained" if trained else "masked"
                     lines.append(f"  {kind:7}  {self._spell([token >> 1 for token in run])}")
         if not lines:
-            raise self.nothing_left(", ".join(sources[:3]))
+            raise self.nothing_left(", ".join(self.files[:3]))
         lines.append("text is in quotes, and control tokens are outside them")
+        lines += [note for source in sources for note in source.notes()]
         return "\n".join(lines + [f"so far, {line}" for line in self.reader.summary()])
 
     def _spell(self, ids: list[int]) -> str:
         words = []
         for control, run in groupby(ids, key=self.tokenizer.controls.get):
-            if control:
-                words += [control for _ in run]
-            else:
-                words.append(repr(self.tokenizer.decode(list(run))))
+            part = list(run)
+            words += [control] * len(part) if control else [repr(self.tokenizer.decode(part))]
         return " ".join(words)

@@ -16,21 +16,13 @@ import ijson
 from cli import UserError
 from corpus.files import container
 from corpus.record_shapes import is_turn
-from corpus.records import (
-    MAX_NESTING,
-    MAX_RECORD,
-    BadRecord,
-    Continuation,
-    Location,
-    Parsed,
-    too_deep,
-    too_large,
-    undecodable,
-)
+from corpus.records import MAX_RECORD, TOO_LARGE, BadRecord, Location, Parsed, undecodable
 
 _PIECE = 4000  # characters in a piece of a long text
 _END_OF_TEXT = "<|endoftext|>"
 _CHUNK = 1 << 20
+_MAX_NESTING = 100
+_TOO_DEEP = BadRecord(f"a record is nested deeper than the limit of {_MAX_NESTING} levels")
 _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}  # by ijson's event
 
 
@@ -51,12 +43,15 @@ def open_text(path: Path, file: IO[bytes], encoding: str) -> IO[str]:
         raise UserError(f"--encoding {encoding} is unknown. Try utf-8, gb18030 or utf-16.") from None
 
 
+class Continuation(str):
+    """A piece of a long text that goes on from the piece before it."""
+
+
 def _cut_point(text: str, start: int) -> int:
     """Where the piece from `start` ends: after its last line, else its last word, else at its limit."""
     limit = start + _PIECE
-    return (
-        text.rfind("\n", start + _PIECE // 2, limit) + 1 or text.rfind(" ", limit - 100, limit) + 1 or limit
-    )
+    after_line = text.rfind("\n", start + _PIECE // 2, limit) + 1
+    return after_line or text.rfind(" ", limit - 100, limit) + 1 or limit
 
 
 def pieces(text: str) -> Iterator[str]:
@@ -113,7 +108,7 @@ def _parse_json_lines(path: Path, file: IO[str]) -> Parsed:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
         place = Location(path, number)
         if len(line) > MAX_RECORD and line[-1] != "\n":
-            yield place, too_large()
+            yield place, TOO_LARGE
             while line and line[-1] != "\n":
                 line = file.readline(_CHUNK)
         elif not line.isspace():
@@ -125,19 +120,17 @@ def _decode(decoder: json.JSONDecoder, line: str) -> Any:
     try:
         value = decoder.decode(line)
     except RecursionError:
-        return too_deep()
-    except json.JSONDecodeError as error:
-        return BadRecord("not valid JSON", f"{error.msg}: column {error.colno}", "Fix the line")
-    except (ValueError, ArithmeticError):
-        return BadRecord("not valid JSON", "a number", "Fix the line")
-    if line.count("[") + line.count("{") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            groups = (item.values() if isinstance(item, dict) else item for item in level)
-            level = [item for group in groups for item in group if isinstance(item, dict | list)]
-        if level:
-            return too_deep()
-    return value
+        return _TOO_DEEP
+    except (ValueError, ArithmeticError) as error:
+        why = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "a number"
+        return BadRecord("not valid JSON", why, "Fix the line")
+    if line.count("[") + line.count("{") <= _MAX_NESTING:
+        return value
+    level = [value]
+    for _ in range(_MAX_NESTING):
+        groups = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for group in groups for item in group if isinstance(item, dict | list)]
+    return _TOO_DEEP if level else value
 
 
 def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
@@ -157,8 +150,8 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
             for event, value in events:
                 before = depth
                 depth += _NESTING.get(event, 0)
-                if depth - level > MAX_NESTING:
-                    raise too_deep()
+                if depth - level > _MAX_NESTING:
+                    raise _TOO_DEEP
                 if min(before, depth) < level:  # outside the array, where only its own brackets belong
                     if event not in ("start_array", "end_array"):
                         raise BadRecord("not valid JSON", "text after the end of the array", "Remove it")
@@ -172,7 +165,7 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
                     record += 1
                     size = 0
             if size > MAX_RECORD + _CHUNK:
-                raise too_large()
+                raise TOO_LARGE
             events.clear()
             line += chunk.count("\n")
         parser.close()
@@ -180,10 +173,8 @@ def _parse_json_stream(path: Path, file: IO[str], level: int) -> Parsed:
         raise UserError(f"{Location(path, line, record)}: {error}.") from None
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
         detail = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(
-            f"{Location(path, line)}: not valid JSON ({detail}). Fix the file: only JSON Lines can be read "
-            "on past a syntax error."
-        ) from None
+        remedy = "Fix the file: only JSON Lines can be read on past a syntax error"
+        raise UserError(f"{Location(path, line)}: not valid JSON ({detail}). {remedy}.") from None
 
 
 def parse_arrow(path: Path, file: IO[bytes]) -> Parsed:
@@ -194,7 +185,7 @@ def parse_arrow(path: Path, file: IO[bytes]) -> Parsed:
         for start in range(0, len(batch), 64):
             some = batch.slice(start, 64)
             for part in [some] if some.nbytes <= MAX_RECORD else [some.slice(i, 1) for i in range(len(some))]:
-                for value in part.to_pylist() if part.nbytes <= MAX_RECORD else [too_large()]:
+                for value in part.to_pylist() if part.nbytes <= MAX_RECORD else [TOO_LARGE]:
                     number += 1
                     yield Location(path, record=number), value
 
@@ -203,10 +194,8 @@ def _arrow_batches(path: Path, file: IO[bytes]) -> Iterator[Any]:
     import pyarrow.parquet
 
     if container(path) == "parquet":
-        table = pyarrow.parquet.ParquetFile(
-            file, buffer_size=_CHUNK, page_checksum_verification=True, pre_buffer=False
-        )
-        rows = 0
+        options = {"buffer_size": _CHUNK, "page_checksum_verification": True, "pre_buffer": False}
+        table, rows = pyarrow.parquet.ParquetFile(file, **options), 0
         for batch in table.iter_batches(batch_size=64, use_threads=False):
             rows += len(batch)
             yield batch

@@ -1,6 +1,7 @@
 """Which files a user means, the format that each name promises, and progress through them."""
 
 import glob
+import hashlib
 import os
 import re
 import sys
@@ -47,6 +48,7 @@ def _is_bookkeeping(path: Path) -> bool:
 def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
     """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
     endings = [ending for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"]
+    formats = f"{', '.join(endings)}, and the text formats also as .gz or .zst"
     found: list[Path] = []
     for source in map(os.path.expanduser, sources):
         # Tried as a name first, since real names hold brackets too.
@@ -59,22 +61,19 @@ def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[P
             passed_over += [file for file in files if container(file) == "text"]
             files = [file for file in files if container(file) != "text"]
         if not files:
-            raise UserError(
-                f"{source}: no file in a format that is read here. Those are {', '.join(endings)}, "
-                "and the text formats also as .gz or .zst."
-            )
+            raise UserError(f"{source}: no file in a format that is read here. Those are {formats}.")
         if passed_over:
             notice(f"passed over {len(passed_over)} (hidden, or not data read here): {_listed(passed_over)}")
         found += files
     return distinct(found)
 
 
-def distinct(files: Iterable[Path]) -> list[Path]:
-    """Each file once, under its first spelling."""
-    found: dict[Path, Path] = {}
+def distinct(files: Iterable[Path], but: Iterable[Path] = ()) -> list[Path]:
+    """Each file once, under its first spelling; and none that is in `but`."""
+    found: dict[Path, Any] = dict.fromkeys(map(Path.resolve, but))
     for file in files:
         found.setdefault(file.resolve(), file)
-    return list(found.values())
+    return list(filter(None, found.values()))
 
 
 class Splits(NamedTuple):
@@ -124,10 +123,7 @@ def _split_names(path: Path) -> Iterator[tuple[Path, str, str]]:
 
 
 def find_splits(
-    sources: Sequence[str | Path],
-    val_sources: Sequence[str | Path],
-    plain_text: bool,
-    version: int = DATA_VERSION,
+    sources: Sequence[Any], val_sources: Sequence[Any], plain_text: bool, version: int = DATA_VERSION
 ) -> list[Splits]:
     """Those of each source, and last the files of `val_sources`, which may lie in a folder of the first."""
     if version == 1:
@@ -137,15 +133,17 @@ def find_splits(
     if not val_sources:
         return found
     val_files = find_files(val_sources, plain_text)
-    held = {path.resolve() for path in val_files}
-    for number, (name, *splits) in enumerate(found):
-        train, validation, unread = (
-            [path for path in files if path.resolve() not in held] for files in splits
-        )
-        found[number] = Splits(name, train, [], validation + unread)
+    found = [
+        Splits(name, distinct(train, val_files), [], distinct([*validation, *unread], val_files))
+        for name, train, validation, unread in found
+    ]
     if not any(splits.train for splits in found):
         raise UserError("--val_data names every file, so none is left to train on. Hold out other files.")
     return [*found, Splits(" ".join(map(str, val_sources)), [], val_files)]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
 def refuse_lfs_pointer(path: Path) -> None:

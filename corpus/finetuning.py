@@ -2,81 +2,28 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cli import UserError
-from corpus.examples import Examples, digest, file_digest
-from corpus.files import Splits, find_splits
+from corpus.examples import Examples, file_digest
+from corpus.files import Splits, digest, find_splits
 from corpus.mixing import Mix, check_weights
-from corpus.packing import PackedRows, pack
-from corpus.reader import Reader
-from corpus.rows import DATA_VERSION, Data
-from tokenizer.codec import Tokenizer
+from corpus.packing import PackedRows, Pairs, pack, pack_pairs
+from corpus.rows import Data
 
 _FEWEST_TO_HOLD_OUT = 100  # distinct examples in an entry
 _MOST_HELD_OUT = 1000
 
 
-def load_finetuning(
-    files: Sequence[str],
-    tokenizer: Tokenizer,
-    length: int,
-    seed: int,
-    encoding: str,
-    skip_bad_records: bool,
-    *,
-    prompt_field: str | None = None,
-    answer_field: str | None = None,
-    val_files: Sequence[str] = (),
-    weights: Sequence[float] | None = None,
-    lengthen: bool = False,
-    version: int = DATA_VERSION,
-) -> Data:
-    """`weights` are the entries' shares of the sequences. With `val_files`, nothing else is held out.
-
-    `lengthen` says that the user typed no length, so that a longer one may be chosen: see `Data.length`.
-    """
-    reader = Reader(
-        encoding, skip_bad_records, prompt_field=prompt_field, answer_field=answer_field, version=version
-    )
-    examples = Examples(reader, tokenizer, length, lengthen)
-    return load_packed(files, val_files, weights, examples, seed, pack, PackedRows, Mix)[0]
-
-
-def show_conversations(
-    files: Sequence[str],
-    tokenizer: Tokenizer,
-    length: int,
-    count: int,
-    encoding: str,
-    skip_bad_records: bool,
-    *,
-    prompt_field: str | None = None,
-    answer_field: str | None = None,
-    lengthen: bool = False,
-) -> str:
-    """The first conversations as the model sees them, with each stretch marked as masked or trained."""
-    reader = Reader(encoding, skip_bad_records, prompt_field=prompt_field, answer_field=answer_field)
-    return Examples(reader, tokenizer, length, lengthen).show(files, count)
-
-
-def load_packed(
-    files: Sequence[str],
-    val_files: Sequence[str],
-    weights: Sequence[float] | None,
-    examples: Examples,
-    seed: int,
-    pack: Callable[[np.ndarray, int], list[list[int]]],
-    rows_class: type[PackedRows],
-    mix_class: type[Mix],
-) -> tuple[Data, float]:
-    """The data, and the mean number of tokens in an answer."""
+def load_finetuning(*arguments: Any, **options: Any) -> Data:
+    """The arguments are the fields of `Examples`."""
+    examples = Examples(*arguments, **options)
+    files, weights = examples.files, examples.data_weights
     check_weights(weights, len(files), "--data")
-    sources = find_splits(files, val_files, False, examples.reader.version)
+    sources = find_splits(files, examples.val_data, False, examples.version)
     paths = [path for source in sources for path in source.files]
     if twice := [path for path, times in Counter(map(Path.resolve, paths)).items() if times > 1]:
         raise UserError(f"--data names {twice[0]} twice. To see more of a file, use --data_weights.")
@@ -91,35 +38,33 @@ def load_packed(
     several = sum(bool(source.train) for source in sources) > 1
     summary = []
 
-    def packed(taken: np.ndarray, label: str, shuffle_key: str) -> PackedRows:
+    def packed(taken: np.ndarray, label: str, shuffle_key: str = "validation") -> PackedRows:
         part = entries[taken]
         part = part[np.argsort(part["key"][:, 0], kind="stable")]  # file order plays no part
         sizes = part["size"] - 1  # the last token is a target only
-        rows = pack(sizes, length)
+        rows = (pack_pairs if examples.pairs else pack)(sizes, length)
         summary.append(
             f"{label}: {len(part):,} {examples.name}s in {'2 x ' * examples.pairs}{len(rows):,} sequences, "
             f"{sizes.sum() / (sizes.shape[1] * len(rows) * length):.1%} full"
         )
         part = part[[item for row in rows for item in row]]
-        return rows_class(tokens, paths, length, part, np.cumsum([0, *map(len, rows)]), shuffle_key)
+        offsets = np.cumsum([0, *map(len, rows)])
+        return (Pairs if examples.pairs else PackedRows)(tokens, paths, length, part, offsets, shuffle_key)
 
     train: dict[str, Any] = {}
     validation: dict[str, Any] = {}
     for number, source in enumerate(sources):
-        own, prefix = source_of == number, f"{source.name}, " if several else ""
+        own, name = source_of == number, source.name
+        prefix = f"{name}, " if several else ""
         if source.files and not (own & (training if source.train else held)).any():
             if (own & ~given).any():
-                raise UserError(
-                    f"{source.name}: every {examples.name} is also in --val_data. Hold out a part."
-                )
-            raise examples.nothing_left(source.name)
+                raise UserError(f"{name}: every {examples.name} is also in --val_data. Hold out a part.")
+            raise examples.nothing_left(name)
         if source.train:
-            train[source.name] = packed(own & training, f"{prefix}training", str(seed))
+            train[name] = packed(own & training, f"{prefix}training", str(examples.seed))
         if (own & held).any():
-            validation[source.name if several else "held out"] = packed(
-                own & held, f"{prefix}validation", "validation"
-            )
-        elif not val_files:
+            validation[name if several else "held out"] = packed(own & held, f"{prefix}validation")
+        elif not examples.val_data:
             summary.append(f"{prefix}nothing is held out: too few distinct {examples.name}s")
         summary += source.notes()
 
@@ -131,17 +76,17 @@ def load_packed(
         content = [f"{length} ".encode(), np.sort(entries["key"][:, 0]), np.sort(entries["key"][given, 0])]
     fingerprint = hashlib.sha256(b"".join(content)).hexdigest()
     shares = [weights[files.index(name)] if weights else len(rows) for name, rows in train.items()]
-    mix = mix_class(train, shares, [hashlib.sha256(own).hexdigest() for own in keys[: len(train)]])
+    mix = Mix(train, shares, [hashlib.sha256(own).hexdigest() for own in keys[: len(train)]])
     summary += examples.summary()
-    data = Data(mix, validation, fingerprint, summary, digest(sorted(digests)), length=length)
-    return data, float(entries["targets"].mean())
+    figures: dict[str, Any] = {"length": length, "answer_tokens": float(entries["targets"].mean())}
+    return Data(mix, validation, fingerprint, summary, digest(sorted(digests)), **figures)
 
 
 def _hold_out(
     entries: np.ndarray, sources: list[Splits], source_of: np.ndarray, given: np.ndarray, examples: Examples
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which examples to train on, and which to validate on: those `given` for that, or the lowest hashes."""
-    keys, groups, version = entries["key"], entries["group"], examples.reader.version
+    keys, groups, version = entries["key"], entries["group"], examples.version
     one_in = 20 if examples.pairs else 50  # an accuracy needs more examples than a loss does
     fewest = 1 if version == 1 and examples.pairs else _FEWEST_TO_HOLD_OUT
     drawn = np.zeros(len(keys), bool)

@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -44,20 +43,14 @@ def check_weights(weights: Sequence[float] | None, count: int, flag: str) -> Non
 class Mix:
     """Deals sample indices out to the sources evenly, with no state: any stretch holds each at its share."""
 
-    def __init__(
-        self, sources: Mapping[str, Rows], weights: Sequence[float], fingerprints: Sequence[str] = ()
-    ) -> None:
-        self.sources: dict[str, Any] = dict(sources)
-        self._shares = _shares(weights)
-        self.places = [
-            Place(fingerprint, getattr(source, "shuffle_key", ""), 0, weight)
-            for source, weight, fingerprint in zip(
-                sources.values(), weights, fingerprints or sources, strict=True
-            )
-        ]
+    def __init__(self, sources: dict[str, Any], weights: Sequence[float], prints: Sequence[str]) -> None:
+        """`prints` are the fingerprints that the sources would have alone."""
+        self.sources, self._shares = sources, _shares(weights)
+        each = zip(sources.values(), weights, prints, strict=True)
+        self.places = [Place(fingerprint, rows.shuffle_key, 0, weight) for rows, weight, fingerprint in each]
 
     def __len__(self) -> int:
-        return sum(self.sizes())
+        return sum(map(len, self.sources.values()))
 
     def __getitem__(self, index: int) -> Row:
         rows, index = self._find(index)
@@ -67,9 +60,6 @@ class Mix:
         rows, index = self._find(index)
         return rows.locate(index)
 
-    def sizes(self) -> list[int]:
-        return [len(source) for source in self.sources.values()]
-
     def repeats(self, rows: int) -> dict[str, float]:
         """The passes that will have been made over each source after `rows` sequences."""
         ends = zip(self.sources.items(), places_after(self.places, rows), strict=True)
@@ -78,12 +68,11 @@ class Mix:
     def go_on_from(self, earlier: Sequence[Place]) -> None:
         """Each source that is among those, wherever it now lies, keeps its order and its place."""
         unmatched = list(earlier)
-        for number, (name, place) in enumerate(zip(self.sources, self.places, strict=True)):
+        for number, (rows, place) in enumerate(zip(self.sources.values(), self.places, strict=True)):
             if found := next((one for one in unmatched if one.fingerprint == place.fingerprint), None):
                 unmatched.remove(found)
                 self.places[number] = found._replace(weight=place.weight)
-                if found.shuffle_key != place.shuffle_key:
-                    self.sources[name] = replace(self.sources[name], shuffle_key=found.shuffle_key)
+                rows.shuffle_key = found.shuffle_key
 
     def _find(self, index: int) -> tuple[Rows, int]:
         for source, share, place in zip(self.sources.values(), self._shares, self.places, strict=True):

@@ -1,9 +1,12 @@
-"""Whole conversations packed into full sequences."""
+"""Whole conversations packed into full sequences. A preference pair has one side in each of two."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,9 +29,9 @@ def read_tokens(path: Path, entries: np.ndarray) -> list[np.ndarray]:
 
 def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
     """Groups of indices into `sizes`. Each takes the largest item that still fits, until none does."""
-    waiting: dict[int, list[int]] = {}
+    waiting: dict[int, list[int]] = defaultdict(list)
     for item, size in enumerate(sizes.ravel().tolist()):
-        waiting.setdefault(size, []).append(item)
+        waiting[size].append(item)
     available = sorted(waiting)
     if available and available[-1] > length:
         raise ValueError(f"an item of {available[-1]} cannot go in a sequence of {length}")
@@ -42,6 +45,28 @@ def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
             room -= size
             if not waiting[size]:
                 del available[fitting - 1]
+        rows.append(row)
+    return rows
+
+
+def pack_pairs(sizes: np.ndarray, length: int) -> list[list[int]]:
+    """Groups of indices into `sizes`, (n, 2). Each takes the largest pair that fits, until none does."""
+    waiting: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by the longer side, ordered by the other
+    least = np.full(length + 1, length + 1)  # the shortest other side in each of those lists
+    for short, long, item in sorted((*sorted(pair), item) for item, pair in enumerate(sizes.tolist())):
+        waiting[long].append((short, item))
+        least[long] = waiting[long][0][0]
+    rows = []
+    while least.min() <= length:
+        row = []
+        less_room = more_room = length  # in the two sequences
+        while len(fitting := np.flatnonzero(least[: more_room + 1] <= less_room)):
+            long = int(fitting[-1])
+            others = waiting[long]
+            short, item = others.pop(bisect_right(others, less_room, key=lambda other: other[0]) - 1)
+            least[long] = others[0][0] if others else length + 1
+            row.append(item)
+            less_room, more_room = sorted((less_room - short, more_room - long))
         rows.append(row)
     return rows
 
@@ -84,3 +109,38 @@ class PackedRows:
     def locate(self, index: int) -> str:
         entries = self.entries[self.span(index), 0][["file", "line", "record"]].tolist()
         return "; ".join(dict.fromkeys(str(Location(self.files[file], *where)) for file, *where in entries))
+
+
+class PairRow(NamedTuple):
+    inputs: np.ndarray  # (2, T), like the next three
+    targets: np.ndarray
+    positions: np.ndarray
+    answers: np.ndarray  # 2p in the chosen side of this row's pair p, and 2p + 1 in its rejected side
+    numbers: np.ndarray  # (P,) each pair's number in its source
+    reference: np.ndarray  # (P, 2) the reference model's log-probabilities of those answers
+
+
+class Pairs(PackedRows):
+    @cached_property
+    def reference(self) -> np.ndarray:
+        """(pairs, 2), which a run fills in."""
+        return np.zeros(self.entries.shape)
+
+    def __getitem__(self, index: int) -> Any:
+        numbers = self.span(index)
+        entries = self.entries[numbers].ravel()  # each chosen side, and then its rejected one
+        sizes = entries["size"] - 1
+        used = [0, 0]  # in each of the two sequences
+        contents: list[list[int]] = [[], []]
+        answers = np.zeros((2, self.length), np.int64)
+        for chosen in range(0, len(entries), 2):
+            # As pack_pairs assumed, the longer side goes where there is more room.
+            shorter, longer = sorted((chosen, chosen + 1), key=lambda side: sizes[side])
+            fuller, emptier = (0, 1) if used[0] >= used[1] else (1, 0)
+            for side, sequence in ((shorter, fuller), (longer, emptier)):
+                contents[sequence].append(side)
+                answers[sequence, used[sequence] :] = side
+                used[sequence] += sizes[side]
+        rows: list[Any] = [self.join(entries[sides]) for sides in contents]
+        inputs, targets, positions = np.stack(rows, 1)
+        return PairRow(inputs, targets, positions, answers, numbers, self.reference[numbers])

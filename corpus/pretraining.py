@@ -14,12 +14,12 @@ from corpus.mixing import Mix, check_weights, shuffled
 from corpus.rows import DATA_VERSION, IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
 from storage import read_json
-from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.load import Tokenizer, load_tokenizer
 
 _MOST_HELD_OUT = 1_000_000  # tokens at the end of a bare file; else a hundredth of it
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Windows:
     """A token stream cut into sequences. Each one's last target is the next one's first input."""
 
@@ -33,11 +33,8 @@ class _Windows:
 
     def __getitem__(self, index: int) -> Row:
         ids = self.stream.read(*self._bounds(index))
-        inputs = np.zeros(self.length, np.int64)
-        targets = np.full(self.length, IGNORE, np.int64)
-        inputs[: len(ids) - 1] = ids[:-1]
-        targets[: len(ids) - 1] = ids[1:]
-        return Row(inputs, targets, None)
+        padding = 0, self.length + 1 - len(ids)  # of the last held-out sequence
+        return Row(np.pad(ids[:-1], padding), np.pad(ids[1:], padding, constant_values=IGNORE), None)
 
     def locate(self, index: int) -> str:
         spans = self.stream.spans(*self._bounds(index))
@@ -54,8 +51,6 @@ def load_pretraining(
     tokenizer_path: Path | None,
     length: int,
     seed: int,
-    *,
-    check_ids: bool = False,
     version: int = DATA_VERSION,
 ) -> tuple[Data, Tokenizer]:
     """Without `weights`, each folder's share is its size, so an epoch is one pass over each."""
@@ -77,13 +72,11 @@ def load_pretraining(
                 "Bring more text, or lower --max_seq_len."
             )
         train[str(folder)] = _Windows(stream, length, (len(stream) - 1) // length, f"{seed} {number}")
-        if len(held) > 1:
-            validation[str(folder)] = _Windows(
-                held, length, math.ceil((len(held) - 1) / length), "validation"
-            )
+        if (count := math.ceil((len(held) - 1) / length)) > 0:
+            validation[str(folder)] = _Windows(held, length, count, "validation")
         rest = f"{len(held):,} for validation" if len(held) > 1 else "too few documents to hold any out"
         summary += [f"{folder}: {len(stream):,} tokens for training, {rest}", *notes]
-        content = (stream.fingerprint(check_ids) + held.fingerprint(check_ids)).encode()
+        content = (stream.fingerprint() + held.fingerprint()).encode()
         digest.update(content)
         fingerprints.append(hashlib.sha256(tokenizer.fingerprint.encode() + content).hexdigest())
     mix = Mix(train, weights or [len(rows) for rows in train.values()], fingerprints)
@@ -96,21 +89,17 @@ def is_data_folder(path: Path) -> bool:
 
 def held_out_tokens(folder: Path, tokenizer: Tokenizer) -> TokenStream:
     """A data folder's validation tokens, for a model that has `tokenizer`."""
-    if _recorded_tokenizer(folder) != tokenizer.fingerprint:
+    if shared_tokenizer([folder], None).fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{folder} was made with another tokenizer than the model's. Score the text files instead, "
             "or make the folder again with --tokenizer MODEL."
         )
-    return TokenStream(_splits(folder, None, DATA_VERSION)[1], tokenizer.vocab_size)
+    return TokenStream(_splits(folder)[1], tokenizer.vocab_size)
 
 
-def count_tokens(folders: Sequence[Path], *, version: int = DATA_VERSION) -> int:
+def count_tokens(folders: Sequence[Path]) -> int:
     """Training tokens, from sizes alone. Bare files are taken to hold two bytes a token."""
-    return sum(span.stop - span.start for folder in folders for span in _splits(folder, None, version)[0])
-
-
-def _recorded_tokenizer(folder: Path) -> str:
-    return read_json(folder / "meta.json", "tokenizer_fingerprint")["tokenizer_fingerprint"]
+    return sum(span.stop - span.start for folder in folders for span in _splits(folder)[0])
 
 
 def shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
@@ -122,9 +111,8 @@ def shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> To
             if not tokenizer_path:
                 raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
             continue
-        recorded = _recorded_tokenizer(folder)
-        own = load_tokenizer(folder)
-        if own.fingerprint != recorded:
+        meta, own = read_json(folder / "meta.json", "tokenizer_fingerprint"), load_tokenizer(folder)
+        if own.fingerprint != meta["tokenizer_fingerprint"]:
             raise UserError(
                 f"{folder / 'tokenizer.model'} is not the tokenizer that made the shards beside it. "
                 "Put that one back, or run data_process.py again."
@@ -136,8 +124,7 @@ def shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> To
                 f"{folder} was made with another tokenizer than {origin}. "
                 f"Make it again with: data_process.py --tokenizer {origin}"
             )
-    if tokenizer is None:
-        raise UserError("--data_dir needs at least one folder.")
+    assert tokenizer
     return tokenizer
 
 
@@ -153,7 +140,7 @@ def _bare_files(folder: Path) -> list[Path]:
     return [path for path in files if not path.name.startswith(".")]
 
 
-def _splits(folder: Path, bare_width: int | None, version: int) -> tuple[list[Span], list[Span], list[str]]:
+def _splits(folder: Path, bare_width: int | None = None, version: int = DATA_VERSION) -> tuple[list, ...]:
     """A folder's training and validation spans, checked against the files' sizes, and notes for the log."""
     train: list[Span] = []
     validation: list[Span] = []
@@ -164,10 +151,8 @@ def _splits(folder: Path, bare_width: int | None, version: int) -> tuple[list[Sp
             size = path.stat().st_size if path.exists() else 0
             expected = tokens * np.dtype(meta["dtype"]).itemsize
             if size != expected:
-                raise UserError(
-                    f"{path} has {size:,} bytes, and meta.json says {expected:,}. "
-                    "Copy it again, or run data_process.py again."
-                )
+                remedy = "Copy it again, or run data_process.py again"
+                raise UserError(f"{path} has {size:,} bytes, and meta.json says {expected:,}. {remedy}.")
             (validation if name.startswith("val") else train).append(Span(path, 0, tokens))
         return train, validation, []
     files = _bare_files(folder)

@@ -1,36 +1,25 @@
 """The one reader behind every script: records with their place, and documents and conversations on top."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from cli import UserError, shell_line
 from corpus import record_shapes as shapes
 from corpus.cleaning import MARKER, RoundTrip, clean, split_documents, without_markers
-from corpus.file_formats import open_text, parse_arrow, parse_json, parse_text, pieces
+from corpus.file_formats import Continuation, open_text, parse_arrow, parse_json, parse_text, pieces
 from corpus.files import container, refuse_lfs_pointer
-from corpus.records import (
-    BadRecord,
-    Continuation,
-    Fields,
-    Location,
-    Parsed,
-    UnknownShape,
-    fields_of,
-    joined,
-    unfolded,
-    wrong_encoding,
-)
+from corpus.records import WRONG_ENCODING, BadRecord, Fields, Location, Parsed, UnknownShape, joined, unfolded
 from corpus.rows import DATA_VERSION
 from corpus.tables import Header, parse_table, parse_workbook
 from tokenizer.chat_format import Message
 
 _MAX_DOCUMENT = 1_000_000  # characters; a tokenizer needs some hundred bytes for each
 _MOST_NAMES = 100  # of unused fields or unknown roles that are told apart
-_Item = TypeVar("_Item")
+_Read = Callable[[Fields], Iterator[Any]]  # makes documents, or conversations, of a record
 
 
 @dataclass
@@ -38,19 +27,22 @@ class Reader:
     encoding: str = "utf-8"
     skip_bad_records: bool = False
     text_field: str | None = None
-    on_progress: Callable[[int], object] = lambda size: None  # told of each further run of bytes read
-    counts: Counter[str] = field(default_factory=Counter)  # what was skipped, dropped or mended, by reason
     prompt_field: str | None = None
     answer_field: str | None = None
-    round_trip: RoundTrip | None = None  # drops or refuses text that its tokenizer loses
     version: int = DATA_VERSION
-    # The number of records with each unused field or unknown role.
-    _left_out: dict[str, Counter[str]] = field(default_factory=partial(defaultdict, Counter), init=False)
+    round_trip: RoundTrip | None = None  # drops or refuses text that its tokenizer loses
+
+    def __post_init__(self) -> None:
+        for flag in ("text_field", "prompt_field", "answer_field"):
+            setattr(self, flag, (getattr(self, flag) or "").strip().lower())
+        self.on_progress: Callable[[int], object] = lambda size: None  # told of each run of bytes read
+        self.counts: Counter[str] = Counter()  # what was skipped, dropped or mended, by reason
+        self._left_out: dict[str, Counter[str]] = defaultdict(Counter)  # records by unused field or role
 
     def documents(self, path: Path) -> Iterator[tuple[Location, str]]:
         """A long text comes in pieces. Each after the first is a `Continuation`, which is a kind of `str`."""
         kind = container(path)
-        name = None if kind == "text" else _field_name(self.text_field)
+        name = None if kind == "text" else self.text_field
 
         def read(record: Fields) -> Iterator[str]:
             lines = unfolded(record.get(name)) if name and kind in ("table", "xlsx") else None
@@ -58,9 +50,8 @@ class Reader:
                 record[name] = lines
             turns = shapes.to_texts(record, name)
             parts = split_documents(turns[0]) if len(turns) == 1 else turns
-            first, last = (
-                (record["first"], record["last"]) if kind == "text" and len(parts) == 1 else (True, True)
-            )
+            is_piece = kind == "text" and len(parts) == 1
+            first, last = (record["first"], record["last"]) if is_piece else (True, True)
             texts = [without_markers(part, self.counts, first, last) for part in parts]
             for text in texts if len(turns) == 1 else [joined(*texts)]:
                 if not text or text.isspace():
@@ -70,48 +61,46 @@ class Reader:
                 else:
                     yield text if first else Continuation(text)
 
-        found = self._read(path, [{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY, read)
-        return self._spelled(path, found)
+        return self._read(path, Header([{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY), read)
 
-    def conversations(self, path: Path) -> Iterator[tuple[Location, list[Message]]]:
-        """An answer that is not to be trained on comes as a `Context`, which is a kind of `Message`."""
+    def conversations(self, path: Path, pairs: bool = False) -> Parsed:
+        """Each record's one conversation or, of `pairs`, its chosen and its rejected one.
 
-        def read(record: Fields) -> Iterator[list[Message]]:
-            prompt, answer = _field_name(self.prompt_field), _field_name(self.answer_field)
-            messages = shapes.to_messages(record, prompt_field=prompt, answer_field=answer)
-            if messages := self._clean(record, messages, self.counts):
-                if not answer and shapes.chosen_field(record):
-                    self.counts["preference pairs, of which only the chosen answer is used"] += 1
-                yield messages
+        An answer that is not to be trained on comes as a `Context`, which is a kind of `Message`.
+        """
+        if container(path) == "text":
+            raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
+        headers, remedy = shapes.CHAT_HEADERS, shapes.PAIR_REMEDY if pairs else shapes.CHAT_REMEDY
+        if named := {name for name in (self.prompt_field, self.answer_field) if name}:
+            headers = [named]
+            remedy += f" (every file must have what you named: {', '.join(sorted(named))})"
+        return self._read(path, Header(headers, remedy), self._pair if pairs else self._chat)
 
-        return self._spelled(path, self._read_chats(path, shapes.CHAT_REMEDY, read))
+    def _chat(self, record: Fields) -> Iterator[list[list[Message]]]:
+        messages = shapes.to_messages(record, self.prompt_field, self.answer_field)
+        if messages := self._clean(record, messages, self.counts):
+            if not self.answer_field and shapes.chosen_field(record):
+                self.counts["preference pairs, of which only the chosen answer is used"] += 1
+            yield [messages]
 
-    def pairs(self, path: Path) -> Iterator[tuple[Location, list[Message], list[Message]]]:
-        """The chosen and the rejected conversation. Only their last answers differ, and are trained on."""
-
-        def read(record: Fields) -> Iterator[list[list[Message]]]:
-            sides = []
-            counts: Counter[str] = Counter()
-            for messages in shapes.to_pair(record, _field_name(self.prompt_field)):
-                side_counts: Counter[str] = Counter()
-                sides.append(self._clean(record, messages, side_counts))
-                counts |= side_counts  # so that a pair counts once
-                if not sides[-1]:
-                    self.counts.update(side_counts)
-                    return
-            chosen, rejected = sides
-            if chosen == rejected or chosen[:-1] != rejected[:-1]:
-                cause = "are the same" if chosen == rejected else "differ before the last answer"
-                self.counts[f"dropped: chosen and rejected {cause}"] += 1
-            else:
-                self.counts.update(counts)
-                yield sides
-
-        found = self._read_chats(path, shapes.PAIR_REMEDY, read)
-        return self._spelled(path, ((place, sides[0], sides[1]) for place, sides in found))
-
-    def _spelled(self, path: Path, items: Iterator[_Item]) -> Iterator[_Item]:
-        return self.round_trip.keep(path, items, _all_text, self.counts) if self.round_trip else items
+    def _pair(self, record: Fields) -> Iterator[list[list[Message]]]:
+        """Only the last answers differ, and are trained on."""
+        sides = []
+        counts: Counter[str] = Counter()
+        for messages in shapes.to_pair(record, self.prompt_field):
+            side_counts: Counter[str] = Counter()
+            sides.append(self._clean(record, messages, side_counts))
+            counts |= side_counts  # so that a pair counts once
+            if not sides[-1]:
+                self.counts.update(side_counts)
+                return
+        chosen, rejected = sides
+        if chosen == rejected or chosen[:-1] != rejected[:-1]:
+            cause = "are the same" if chosen == rejected else "differ before the last answer"
+            self.counts[f"dropped: chosen and rejected {cause}"] += 1
+        else:
+            self.counts.update(counts)
+            yield sides
 
     def _clean(self, record: Fields, messages: list[Message], counts: Counter[str]) -> list[Message]:
         unknown = {role for role, _ in messages} - {"system", "user", "assistant", "tool"}
@@ -123,33 +112,23 @@ class Reader:
                 counts["records with a marker such as </s> inside a turn, kept as text"] += 1
         return clean(messages, counts)
 
-    def _read_chats(
-        self, path: Path, remedy: str, read: Callable[[Fields], Iterator[_Item]]
-    ) -> Iterator[tuple[Location, _Item]]:
-        if container(path) == "text":
-            raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
-        headers = shapes.CHAT_HEADERS
-        if named := {name for name in map(_field_name, (self.prompt_field, self.answer_field)) if name}:
-            headers = [named]
-            remedy += f" (every file must have what you named: {', '.join(sorted(named))})"
-        return self._read(path, headers, remedy, read)
+    def _read(self, path: Path, header: Header, read: _Read) -> Parsed:
+        """What `read` makes of each record."""
 
-    def _read(
-        self, path: Path, headers: Sequence[set[str]], remedy: str, read: Callable[[Fields], Iterator[_Item]]
-    ) -> Iterator[tuple[Location, _Item]]:
-        """What `read` makes of each record. `remedy` tells the user how to name fields that are not found."""
-        named = self.text_field or self.prompt_field
-        for place, fields in self.records(path, headers, remedy=remedy):
-            try:
-                for record in [Fields(fields)] if named else shapes.instances(fields):
-                    items = list(read(record))
-                    self._leave_out("fields not used", *record.unused())
-                    for item in items:
-                        yield place, item
-            except UnknownShape as error:
-                self.reject(place, BadRecord(error.cause, error.detail, remedy))
-            except BadRecord as error:
-                self.reject(place, error)
+        def found() -> Parsed:
+            named = self.text_field or self.prompt_field
+            for place, fields in self.records(path, header):
+                try:
+                    for record in [Fields(fields)] if named else shapes.instances(fields):
+                        items = [(place, item) for item in read(record)]
+                        self._leave_out("fields not used", *record.unused())
+                        yield from items
+                except UnknownShape as error:
+                    self.reject(place, BadRecord(error.cause, error.detail, header.remedy))
+                except BadRecord as error:
+                    self.reject(place, error)
+
+        return self.round_trip.keep(path, found(), self.counts) if self.round_trip else found()
 
     def _leave_out(self, kind: str, *names: str) -> None:
         for name in sorted(names):
@@ -167,30 +146,19 @@ class Reader:
     def summary(self) -> list[str]:
         return [f"{reason}: {count:,}" for reason, count in self.counts.items()] + self.notes()
 
-    def records(
-        self,
-        path: Path,
-        headers: Sequence[set[str]] = shapes.TEXT_HEADERS,
-        columns: Sequence[str] = (),
-        remedy: str = shapes.TEXT_REMEDY,
-    ) -> Iterator[tuple[Location, dict[str, Any]]]:
-        """Each record's fields under lower-case names. Running text comes in pieces, each under "text".
-
-        The other arguments concern tables: see `Header`.
-        """
+    def records(self, path: Path, header: Header) -> Parsed:
+        """Each record's fields under lower-case names. Running text comes in pieces, each under "text"."""
         refuse_lfs_pointer(path)
         done = 0
         with path.open("rb", buffering=0) as file:
-            for place, value in self._parse(path, file, Header(headers, columns, remedy)):
-                try:
-                    record = _as_record(value)
-                except BadRecord as error:
-                    self.reject(place, error)
-                    continue
+            for place, value in self._parse(path, file, header):
                 if (position := file.tell()) > done:
                     self.on_progress(position - done)
                     done = position
-                yield place, record
+                if isinstance(record := shapes.as_record(value), BadRecord):
+                    self.reject(place, record)
+                else:
+                    yield place, record
         self.on_progress(max(0, path.stat().st_size - done))
 
     def reject(self, place: Location, error: BadRecord) -> None:
@@ -221,29 +189,10 @@ class Reader:
 
 def _damaged(path: Path, error: Exception) -> UserError:
     if isinstance(error, UnicodeError) and container(path) in ("text", "json", "table"):
-        return UserError(f"{path}: {wrong_encoding()}.")
+        return UserError(f"{path}: {WRONG_ENCODING}.")
     if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
         unpack = shell_line("zstd", "-d", "--long=31", path)
         return UserError(f"{path}: has too long a zstd window. Unpack it first: {unpack}")
     packed = {".gz": "whole gzip", ".zst": "whole zstd"}.get(path.suffix.lower())
     kind, cause = packed or f"readable {container(path)}", str(error) or type(error).__name__
     return UserError(f"{path}: not a {kind} file ({cause}). It is damaged: download or save it again.")
-
-
-def _as_record(value: Any) -> dict[str, Any]:
-    if isinstance(value, BadRecord):
-        raise value
-    if isinstance(value, str):
-        return {"text": value}
-    return {"messages": value} if isinstance(value, list) else fields_of(value)
-
-
-def _field_name(flag: str | None) -> str | None:
-    return flag.strip().lower() if flag else None
-
-
-def _all_text(item: Any) -> str:
-    """Of a place and its document, or a place and its conversations."""
-    if isinstance(item[1], str):
-        return item[1]
-    return " ".join(turn.content.strip() for messages in item[1:] for turn in messages)

@@ -28,6 +28,7 @@ _TEXT_SHAPES: list[tuple[set[str], Callable[[Fields], str]]] = [
     ({"completion"}, lambda r: as_text(r["completion"])),  # wikipedia-cn
     ({"story"}, lambda r: as_text(r["story"])),  # TinyStories
 ]
+_TEXT_FIELDS = [names for names, _ in _TEXT_SHAPES]
 _CHINESE_TEXT = ("文本", "正文", "内容")
 
 # A conversation is a list of turns, or a prompt and an answer. The first that fits wins.
@@ -65,11 +66,21 @@ LIST_COLUMNS = {*_LISTS, *_RARE_LISTS, "instances"}
 
 # What a table's header may hold.
 CHAT_HEADERS = [set(names) for names in (*_CHAT_SHAPES, *_PREFERENCES.items(), ["instances"])]
-TEXT_HEADERS = [names for names, _ in _TEXT_SHAPES] + [{name} for name in _CHINESE_TEXT] + CHAT_HEADERS
+TEXT_HEADERS = _TEXT_FIELDS + [{name} for name in _CHINESE_TEXT] + CHAT_HEADERS
 TEXT_REMEDY = "Name the field that holds the text with --text_field"
 CHAT_REMEDY = "Name the prompt's and the answer's field with --prompt_field and --answer_field"
 CHAT_REMEDY += " (a whole chat in one field must first be split into its turns)"
 PAIR_REMEDY = "Rename the answers' fields to chosen and rejected, and name the prompt's with --prompt_field"
+
+
+def as_record(value: Any) -> dict[str, Any] | BadRecord:
+    """A bare string is a text, and a bare list a conversation."""
+    if isinstance(value, str | list):
+        return {"text" if isinstance(value, str) else "messages": value}
+    try:
+        return value if isinstance(value, BadRecord) else fields_of(value)
+    except BadRecord as error:
+        return error
 
 
 def to_texts(record: Fields, text_field: str | None) -> list[str]:
@@ -92,25 +103,21 @@ def to_texts(record: Fields, text_field: str | None) -> list[str]:
     return [max(texts)]  # the one that is not empty
 
 
-def to_messages(
-    record: Fields, *, prompt_field: str | None = None, answer_field: str | None = None
-) -> list[Message]:
+def to_messages(record: Fields, prompt: str | None = None, answer: str | None = None) -> list[Message]:
     """A record's turns as they stand, with any role. `corpus.cleaning` makes them fit to train on."""
-    for name in (prompt_field, answer_field):
+    for name in (prompt, answer):
         if name and name not in record:
             raise UnknownShape(f"no field {name!r}", record.found())
-    answer = answer_field or chosen_field(record)
+    answer = answer or chosen_field(record)
     preference = answer in _PREFERENCES or answer in _PREFERENCES.values()
-    shape = (
-        _named_shape(record, prompt_field, answer, preference) if prompt_field or answer else _shape(record)
-    )
+    shape = _named_shape(record, prompt, answer, preference) if prompt or answer else _shape(record)
     if not shape:
         raise UnknownShape("not a known kind of conversation", record.found())
 
     if len(shape) == 1:
         messages = _turns(record, record[shape[0]], exchanges=shape != ("data",))
     else:
-        messages = _exchange(record, shape[0], shape[1], alone=bool(prompt_field), preference=preference)
+        messages = _exchange(record, shape[0], shape[1], alone=bool(prompt), preference=preference)
     if "history" not in shape:
         messages = _turns(record, record["history"]) + messages
     if system := as_text(record["system"] or record["system_prompt"]):
@@ -133,7 +140,7 @@ def to_pair(record: Fields, prompt_field: str | None) -> Iterator[list[Message]]
             raise BadRecord("several answers in one list, and no name says which is better", remedy=remedy)
         raise UnknownShape("not a preference pair", record.found())
     for answer in (chosen, rejected):
-        yield _last_answer_only(to_messages(record, prompt_field=prompt_field, answer_field=answer))
+        yield _last_answer_only(to_messages(record, prompt_field, answer))
 
 
 def _last_answer_only(messages: list[Message]) -> list[Message]:
@@ -188,9 +195,7 @@ def _labelled_bad(record: Fields) -> bool:
 def instances(fields: dict[str, Any]) -> list[Fields]:
     """Self-Instruct keeps several examples under one instruction. Each is a record."""
     record = Fields(fields)
-    if "instances" not in record:
-        return [record]
-    if _shape(record) or any(names <= record.keys() for names, _ in _TEXT_SHAPES):
+    if "instances" not in record or _shape(record) or any(map(set(record).issuperset, _TEXT_FIELDS)):
         return [record]
     shared = {name: value for name, value in record.items() if name != "instances"}
     return [Fields(shared | fields_of(instance)) for instance in as_list(record["instances"]) or [{}]]
@@ -213,10 +218,9 @@ def _exchange(record: Fields, prompt: str, answer: str, alone: bool, preference:
     asked = _listed_turns(record, record.get(prompt), parse_text=alone or preference or prompt == "prompt")
     prompt_is_turns = bool(asked) or prompt in _LISTS
     reply = _turns(record, _listed_turns(record, record[answer], parse_text=prompt_is_turns or preference))
-    if preference and not reply:
-        reply = split_transcript(as_text(record[answer]))
     if not reply:
-        reply = [Message("assistant", as_text(record[answer]))]
+        text = as_text(record[answer])
+        reply = (split_transcript(text) if preference else []) or [Message("assistant", text)]
     if preference and reply[0].role in ("system", "user"):  # it repeats the prompt
         return reply
     if not prompt:
@@ -352,11 +356,9 @@ def with_marks(fields: Fields, messages: list[Message]) -> list[Message]:
 def with_tools(record: Fields, messages: list[Message]) -> list[Message]:
     """The model is not shown a list of tools. Unless a call has a turn of its own, any answer may be one."""
     lists = (unfolded(fields.get("tools")) for fields in (record, *record.inner))
-    if any(isinstance(tools, list | dict) and tools for tools in lists) and all(
-        role in ("system", "user", "assistant") for role, _ in messages
-    ):
-        return [UNSEEN, *messages]
-    return messages
+    has_tools = any(isinstance(tools, list | dict) and tools for tools in lists)
+    has_call = any(role not in ("system", "user", "assistant") for role, _ in messages)
+    return [UNSEEN, *messages] if has_tools and not has_call else messages
 
 
 def split_transcript(text: str) -> list[Message]:

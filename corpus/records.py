@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from tokenizer.chat_format import Message
 
 MAX_RECORD = 16_000_000  # characters
-MAX_NESTING = 100
 
 
 class Location(NamedTuple):
@@ -41,26 +40,17 @@ class UnknownShape(BadRecord):
     """The fields to read were not found. Each script has other flags to name them, so `Reader` says how."""
 
 
-def too_large() -> BadRecord:
-    return BadRecord(f"a record is over the limit of {MAX_RECORD:,} characters", remedy="Split it")
-
-
-def too_deep() -> BadRecord:
-    return BadRecord(f"a record is nested deeper than the limit of {MAX_NESTING} levels")
+TOO_LARGE = BadRecord(f"a record is over the limit of {MAX_RECORD:,} characters", remedy="Split it")
+_ONE_ENCODING = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
+WRONG_ENCODING = BadRecord("cannot be decoded as text", remedy=_ONE_ENCODING)
 
 
 def undecodable(text: str) -> BadRecord | None:
     """Files are opened so that a byte which is not in their encoding arrives as a lone surrogate."""
-    try:
+    with suppress(UnicodeEncodeError):
         text.encode()
-    except UnicodeEncodeError:
-        return wrong_encoding()
-    return None
-
-
-def wrong_encoding() -> BadRecord:
-    remedy = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
-    return BadRecord("cannot be decoded as text", remedy=remedy)
+        return None
+    return WRONG_ENCODING
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -99,12 +89,8 @@ class Fields(dict[str, Any]):
 
     def first(self, *names: str) -> str:
         """Which of `names` is here, if any. Parquet gives every record every column, so a null gives way."""
-        here = ""
-        for name in filter(self.__contains__, names):
-            if self.get(name) is not None:
-                return name
-            here = here or name
-        return here
+        here = [name for name in names if name in self]
+        return next((name for name in here if self.get(name) is not None), here[0] if here else "")
 
     def mark(self, name: str) -> bool | None:
         """True or false, however it is spelled. None for other text, and for a field already read as text."""
@@ -118,9 +104,7 @@ class Fields(dict[str, Any]):
 
     def unused(self) -> set[str]:
         names = {name for name in self.keys() - self._used - self._marks if _holds_text(self.get(name))}
-        for inner in self.inner:
-            names |= inner.unused()
-        return names
+        return names.union(*(inner.unused() for inner in self.inner))
 
     def found(self) -> str:
         return f"fields found: {', '.join(self)[:200] or 'none'}"
@@ -173,11 +157,5 @@ def as_list(value: Any) -> list[Any]:
     return value
 
 
-class Continuation(str):
-    """A piece of a long text that goes on from the piece before it."""
-
-
 class Context(Message):
     """A turn that the model reads, and is not trained to write."""
-
-    __slots__ = ()

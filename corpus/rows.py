@@ -1,7 +1,7 @@
 """What the trainers see of their data: rows of a batch, each a sequence and a pure function of its index."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Rows(Protocol):
         """Where that row lies in the user's files, for a person to read."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Data:
     train: Rows
     validation: dict[str, Rows]  # by source; empty when nothing is held out
@@ -38,11 +38,12 @@ class Data:
     is_sample: bool = False  # the shipped sample, which is meant to be learnt by heart
     is_assumed: bool = False  # none was read: a dry run plans for a made-up row, repeated
     length: int = 0  # of the sequences, in fine-tuning, where the loader may choose it
+    answer_tokens: float = 1.0  # the mean, in fine-tuning
 
 
 @dataclass(frozen=True)
 class _SameRow:
-    row: Any
+    row: Row
     count: int
 
     def __len__(self) -> int:
@@ -51,14 +52,11 @@ class _SameRow:
     def __getitem__(self, index: int) -> Row:
         return self.row
 
-    def locate(self, index: int) -> str:
-        return "made up"
-
 
 def made_up_row(length: int, packed: bool) -> Row:
     ids = np.zeros(length, np.int64)
     return Row(ids, ids, np.arange(length) if packed else None)
 
 
-def assumed_data(row: Any, count: int) -> Data:
-    return Data(_SameRow(row, count), {}, "", [], is_assumed=True)
+def assumed_data(row: Row, count: int) -> Data:
+    return Data(_SameRow(row, count), {}, "", [], is_assumed=True)  # type: ignore[arg-type]

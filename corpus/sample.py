@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from corpus.prepare import Recipe, prepare
+from corpus.prepare import ShardSettings, prepare
 
 _SHIPPED = Path(__file__).resolve().parent.parent / "data" / "sample"
 SAMPLE_TEXT = _SHIPPED / "text.jsonl"
@@ -14,5 +14,5 @@ SAMPLE_DIR = Path("data/sample_tokens")  # apart from data/pretrain, which is ke
 def prepare_sample() -> Path:
     """The sample's data folder in the working directory, made if it is absent."""
     if not (SAMPLE_DIR / "meta.json").exists():
-        prepare([SAMPLE_TEXT], SAMPLE_DIR, Recipe(), workers=1)
+        prepare([SAMPLE_TEXT], SAMPLE_DIR, ShardSettings())
     return SAMPLE_DIR

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from cli import UserError
 from storage import FORMAT_VERSION, whole_folder, write_json
-from tokenizer.codec import Tokenizer
+from tokenizer.base import Tokenizer
 
 _SHARD_TOKENS = 1 << 28
 
@@ -40,8 +40,7 @@ class ShardWriter:
     def __init__(self, folder: Path, split: str, tokenizer: Tokenizer) -> None:
         self._folder, self._split = folder, split
         self._dtype = token_dtype(tokenizer.vocab_size)
-        self._before = [tokenizer.start_id] if tokenizer.add_bos else []
-        self._end = tokenizer.eos_id
+        self._before, self._end = tokenizer.bos, tokenizer.eos_id
         self._document: object = None  # the one that is open
         self._waiting = array("I")
         self._sizes: Counter[str] = Counter()
@@ -117,19 +116,17 @@ class TokenStream:
             )
         return ids
 
-    def fingerprint(self, check_ids: bool = False) -> str:
+    def fingerprint(self) -> str:
         """From sizes and a few blocks of each file: hashing all of a large corpus would take minutes.
 
-        `check_ids` refuses a bad id in those blocks now. Repaired mid-run, it would change the fingerprint.
+        A bad id in those blocks is refused now. Repaired mid-run, it would change the fingerprint.
         """
         digest = hashlib.sha256(str(self._offsets).encode())
         for path, start, stop in self._spans:
             block = min(1 << 14, stop - start)
             for quarter in range(5):
                 first = start + (stop - start - block) * quarter // 4
-                if check_ids:
-                    self._ids(path, first, first + block)
-                digest.update(read_array(path, self._dtype, first, first + block).tobytes())
+                digest.update(self._ids(path, first, first + block).tobytes())
         return digest.hexdigest()
 
 
@@ -157,10 +154,8 @@ def build_once(folder: Path, build: Callable[[Path], dict[str, Any]]) -> bool:
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
-            raise UserError(
-                f"{folder} could not be written: {error.strerror}. Nothing of it was kept. "
-                "Free some space, or use another disk."
-            ) from None
+            remedy = "Nothing of it was kept. Free some space, or use another disk"
+            raise UserError(f"{folder} could not be written: {error.strerror}. {remedy}.") from None
         finally:
             with suppress(OSError):  # filelock notices a deleted file; on Windows it deletes it itself
                 lock.unlink()

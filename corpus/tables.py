@@ -11,20 +11,21 @@ from typing import IO, Any, NamedTuple
 
 from cli import UserError, import_extra
 from corpus.record_shapes import LIST_COLUMNS
-from corpus.records import MAX_RECORD, BadRecord, Location, Parsed, too_large, undecodable
+from corpus.records import MAX_RECORD, TOO_LARGE, BadRecord, Location, Parsed, undecodable
 
 _SEPARATORS = ",;\t"
 _BLANK = _SEPARATORS + '" \n'
 _HEAD = 50  # lines in which the header is looked for
 _Head = dict[int, dict[str, list[str]]]  # by line, blank ones left out: its cells under each separator
+_Found = tuple[int, str, list[str]]  # the lines before the first record, the separator, the columns' names
 
 
 class Header(NamedTuple):
-    """What to look for."""
+    """What to look for in a table."""
 
     known: Sequence[set[str]]  # the header is the first row that holds every name of one of these
-    columns: Sequence[str]  # those of a table that has no header, and this many cells in a row
-    remedy: str  # for any other table
+    remedy: str  # how to name fields that are not found
+    columns: Sequence[str] = ()  # those of a table that has no header, and this many cells in a row
 
 
 def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) -> Parsed:
@@ -42,12 +43,11 @@ def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) ->
         raise _no_header(path, head, header)
     skip, separator, names = found
     spaced = skip > 0 and separator + " " in lines[skip - 1]  # typed as "prompt, answer"
+    remedy = f"Quote cells that hold {separator!r}"
 
     def read(quoting: Any) -> Parsed:
-        rows = _csv_rows(
-            path, open_text(), skip, delimiter=separator, skipinitialspace=spaced, quoting=quoting
-        )
-        return _records(rows, names, f"Quote cells that hold {separator!r}")
+        dialect = {"delimiter": separator, "skipinitialspace": spaced, "quoting": quoting}
+        return _records(_csv_rows(path, open_text(), skip, dialect), names, remedy)
 
     def faults(quoting: Any) -> int:
         with suppress(UserError):
@@ -60,7 +60,7 @@ def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) ->
     yield from read(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
 
 
-def _csv_rows(path: Path, file: IO[str], skip: int, **dialect: Any) -> Parsed:
+def _csv_rows(path: Path, file: IO[str], skip: int, dialect: dict[str, Any]) -> Parsed:
     """The cells of each row after the first `skip` lines."""
     size = 0  # of the row that is being read
 
@@ -69,7 +69,7 @@ def _csv_rows(path: Path, file: IO[str], skip: int, **dialect: Any) -> Parsed:
         for text in islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), skip, None):
             size += len(text)
             if size > MAX_RECORD:
-                raise UserError(f"{Location(path, line + 1)}: {too_large()}, or close its quote.")
+                raise UserError(f"{Location(path, line + 1)}: {TOO_LARGE}, or close its quote.")
             yield text
 
     rows = csv.reader(lines(), strict=True, **dialect)
@@ -148,10 +148,7 @@ def _first_row(lines: Iterable[str], separator: str) -> list[str]:
     return []
 
 
-def _find_header(
-    path: Path, head: _Head, widths: dict[str, int], header: Header
-) -> tuple[int, str, list[str]] | None:
-    """The number of lines before the first record, the separator, and the columns' names."""
+def _find_header(path: Path, head: _Head, widths: dict[str, int], header: Header) -> _Found | None:
     for number, following in pairwise([*head, 0]):
         below = [set(_names(cells)) - {""} for cells in head.get(following, {}).values()]
         # A title may well say "Data" or "Messages". A column of that name has lists under it.

@@ -16,9 +16,10 @@ from corpus.files import container, find_files
 from corpus.pretraining import held_out_tokens, is_data_folder
 from corpus.reader import Reader
 from corpus.records import BadRecord, Fields, UnknownShape, undecodable
+from corpus.tables import Header
 from inference.questions import LAYOUT, holds_questions, read_questions
+from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
-from tokenizer.codec import Tokenizer
 
 _PROMPT_FIELDS = ["prompt", "question", "query", "instruction", "input", "text", "问题"]
 # Text that opens with a JSON object, or has a line that ends in an answer's letter.
@@ -40,7 +41,7 @@ def read_file(reader: Reader, path: Path) -> EvalFile:
     elif kind == "text":
         records = [text for _, text in reader.documents(path)]
     else:  # a chat is a pair without its rejected side
-        records = [sides for _, *sides in (reader.pairs if kind == "pair" else reader.conversations)(path)]
+        records = [sides for _, sides in reader.conversations(path, pairs=kind == "pair")]
     for line in reader.summary():
         notice(f"{path}: {line}")
     if not records:
@@ -50,16 +51,10 @@ def read_file(reader: Reader, path: Path) -> EvalFile:
 
 def spelled_by(tokenizer: Tokenizer, file: EvalFile) -> EvalFile:
     """Without the few records that the tokenizer loses text of. A file with more of them is refused."""
-
-    def text_of(record: Any) -> str:
-        if file.kind == "choice":
-            return " ".join([record.prompt, *record.choices])
-        return record if file.kind == "text" else " ".join(turn.content for side in record for turn in side)
-
     if file.kind == "held_out":
         held_out_tokens(file.path, tokenizer)  # which refuses another tokenizer's folder
     counts: Counter[str] = Counter()
-    records = list(RoundTrip(tokenizer).keep(file.path, file.records, text_of, counts))
+    records = list(RoundTrip(tokenizer).keep(file.path, file.records, counts))
     for reason, count in counts.items():
         notice(f"{file.path}: {reason}: {count:,}")
     return file._replace(records=records)
@@ -70,14 +65,14 @@ def _kind(reader: Reader, path: Path) -> str:
     if reader.text_field:
         return "text"
     with suppress(UserError):
-        if not reader.answer_field and next(reader.pairs(path), None):
+        if not reader.answer_field and next(reader.conversations(path, pairs=True), None):
             return "pair"
     if reader.prompt_field or reader.answer_field:
         return "chat"
     if holds_questions(reader, path):
         return "choice"
     remedy = f"Name its fields with --text_field, or with --prompt_field and --answer_field. {LAYOUT}"
-    records = reader.records(path, shapes.TEXT_HEADERS, remedy=remedy)
+    records = reader.records(path, Header(shapes.TEXT_HEADERS, remedy))
     for _, fields in islice(records, 1 if container(path) == "text" else 50):
         if container(path) == "text" and re.search(_RECORDS, fields["text"]):
             advice = "Rename it to .jsonl or .csv, or score it as prose with --text_field text"
@@ -93,11 +88,11 @@ def _kind(reader: Reader, path: Path) -> str:
 
 def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     """Each line of a text file, and each record's prompt as training builds it; of a chat, the first."""
-    name = reader.prompt_field and reader.prompt_field.strip().lower()
+    name = reader.prompt_field
     headers = [{name}] if name else [{field} for field in _PROMPT_FIELDS] + shapes.CHAT_HEADERS
     prompts = []
     for path in find_files([source]):
-        records = list(reader.records(path, headers, remedy="Name its field with --prompt_field"))
+        records = list(reader.records(path, Header(headers, "Name its field with --prompt_field")))
         if container(path) == "text":  # known to be sound by now, but its records are not whole lines
             with path.open("rb", buffering=0) as file:
                 lines = filterfalse(undecodable, open_text(path, file, reader.encoding))
@@ -116,10 +111,10 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
 
 def _prompt(fields: dict[str, Any], name: str | None) -> list[Message]:
     try:
-        turns = shapes.to_messages(Fields(fields), prompt_field=name)
+        turns = shapes.to_messages(Fields(fields), name)
     except UnknownShape:  # it has no answer, or is only text
         blank = {"output": ""} | ({"user": fields["text"]} if "text" in fields else {})
-        turns = shapes.to_messages(Fields(blank | fields), prompt_field=name)
+        turns = shapes.to_messages(Fields(blank | fields), name)
     asked = [at for at, turn in enumerate(turns) if turn.role == "user"] or [-1]
     last = any(map(fields.get, [*_PROMPT_FIELDS, "history"]))  # the turns before a prompt are its context
     return turns[: asked[-1 if last else 0] + 1]

@@ -17,9 +17,7 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     foreign = foreign_parts(model)
     dropped = {part for name in drop for part in _parts_named(name, foreign)}
     if left := [part for part in foreign if part not in dropped]:
-        named = ", ".join(left[:3])
-        if len(left) > 3:
-            named += f" and {len(left) - 3} more"
+        named = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if left[3:] else "")
         raise UserError(
             f"this model has {named}, which a stock LLaMA lacks, so other runtimes would "
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from cli import UserError, import_extra, notice
-from inference.rounding import round_weight
+from inference.opening import round_weight
 from model import Llama
+from tokenizer.base import Tokenizer
 from tokenizer.chat_format import ChatFormat, Parts
 from tokenizer.chat_template import spell, write_template
-from tokenizer.codec import Tokenizer
 from tokenizer.pieces import all_merges
 
 # llama.cpp splits words only in ways that it knows by name. The keys are what `_splitting` gives.
@@ -145,9 +145,7 @@ def _splitting(described: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, ..
     model = described["model"]
     found = steps(described.get("normalizer")) + steps(described.get("pre_tokenizer"))
     options = ["byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"]
-    if (
-        tokenizer.vocabulary_file == "tokenizer.model"
-    ):  # these two only cut out its symbols, as llama.cpp does
+    if tokenizer.vocabulary_file == "tokenizer.model":  # those two only cut out symbols, as llama.cpp does
         found, options = [step for step in found if not step.startswith("Split")], options[:1]
     for token in (token for token in described["added_tokens"] if not token["special"]):
         found += [f"{token['content']} {key}" for key in ("lstrip", "rstrip", "single_word") if token[key]]
@@ -165,9 +163,8 @@ def _format(tokenizer: Tokenizer) -> ChatFormat:
     """For a model that is only pretrained, the messages are one text to continue."""
     if tokenizer.can_chat:
         return tokenizer.chat
-    bos: Parts = [tokenizer.start_id] if tokenizer.add_bos else []
     bare: dict[str, Parts] = {"system": [], "user": [], "assistant": []}
-    return ChatFormat(bare | {"system": bos}, bare, [tokenizer.eos_id], bos)
+    return ChatFormat(bare | {"system": tokenizer.bos}, bare, [tokenizer.eos_id], tokenizer.bos)
 
 
 def _adds_space(tokenizer: Tokenizer) -> bool:

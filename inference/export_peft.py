@@ -7,7 +7,7 @@ import torch
 
 from cli import UserError
 from storage import read_json, write_json
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 from training.locate import list_checkpoints
 from training.lora import LORA_SCALE
 from training.weights import checked_base, holds_adapters, read_tensors, verify_checksums, write_tensors
@@ -15,14 +15,12 @@ from training.weights import checked_base, holds_adapters, read_tensors, verify_
 
 def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
     """`model` is a LoRA checkpoint, or the final/ of a LoRA run, which stands for the newest one."""
-    checkpoint = model
-    if model.name == "final" and (checkpoints := list_checkpoints(model.parent)):
-        checkpoint = checkpoints[max(checkpoints)]
+    checkpoints = list_checkpoints(model.parent) if model.name == "final" else []
+    checkpoint = checkpoints[-1] if checkpoints else model
     if not holds_adapters(checkpoint):
         raise UserError(f"{model} has no LoRA checkpoint. Train with --lora_rank, or use --format hf.")
     verify_checksums(checkpoint)
-    lora = read_json(checkpoint / "lora.json")
-    base = checked_base(checkpoint)
+    lora, base = read_json(checkpoint / "lora.json"), checked_base(checkpoint)
     if holds_adapters(base) or read_json(base / "config.json").get("model_type") != "llama":
         raise UserError(f"peft needs a stock LLaMA as the base, and {base} is not one. Try --format hf.")
     adapters = {}

@@ -7,43 +7,46 @@ from os.path import commonprefix
 
 import torch
 
-from cli import UserError, notice
+from cli import Flags, UserError, flag, notice
 from model import KVCache, Llama
-from tokenizer.chat_format import Message, encode_prompt
-from tokenizer.codec import Tokenizer
+from tokenizer.base import Tokenizer
+from tokenizer.chat_format import Message
 from training.devices import any_length_attention
 
 NOT_FINITE = "the model's output is not finite. Try --device cpu, or an earlier checkpoint."
 
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 keeps every token
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Flags):
+    temperature: float = flag(default=0.7, least=0, most=10**9)
+    """0 always takes the likeliest token."""
+    top_k: int = flag(default=50, least=0, most=10**9)
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    top_p: float = flag(default=1.0, most=1)
+    """Draw from the likeliest tokens that together hold this probability."""
+    repetition_penalty: float = flag(default=1.0, most=10**9)
+    """Above 1, tokens that are already in the conversation become less likely."""
+    max_new_tokens: int = flag(default=256, most=10**9)
+    """The longest answer."""
+    seed: int | None = flag(least=1 - 2**63, most=2**63 - 1)
+    """Makes the draws repeatable."""
 
 
 class Generator:
-    def __init__(self, model: Llama, vocab_size: int, sampling: Sampling, seed: int | None = None) -> None:
+    def __init__(self, model: Llama, vocab_size: int, sampling: Sampling) -> None:
         """`vocab_size` is the tokenizer's: a model may have more embeddings, which spell nothing."""
         weight = model.lm_head.weight
         self.context: int = model.config.max_position_embeddings
         self.written: list[int] = []  # by the latest call of `generate`
-        self._model = model
-        self._vocab_size = vocab_size
-        self._sampling = sampling
-        self._device = weight.device
+        self.sampling = sampling
+        self._model, self._vocab_size, self._device = model, vocab_size, weight.device
         if weight.device.type == "cpu":  # one token's products are faster over matrices stored by column
             for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
                 matrix.data = matrix.data.T.contiguous().T
         self._cache = KVCache(model.config, self.context, weight.device, weight.dtype)
         self._cached: list[int] = []  # the ids whose keys and values the cache holds
         self._random = torch.Generator(weight.device)
-        if seed is None:
-            self._random.seed()
-        else:
-            self._random.manual_seed(seed)
+        self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
 
     @torch.inference_mode()
     def generate(
@@ -70,9 +73,8 @@ class Generator:
             self._cached += new
             logits = logits[0, -1, : self._vocab_size].float()
             if first_ids and step == 0:
-                barred = torch.ones_like(seen)
-                barred[list(first_ids)] = False
-                logits = logits.masked_fill(barred, -torch.inf)
+                allowed = torch.tensor(first_ids, device=self._device)
+                logits = torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed])
             token = self._pick(logits, seen)
             seen[token] = True
             self.written.append(token)
@@ -82,7 +84,7 @@ class Generator:
             new = [token]
 
     def _pick(self, logits: torch.Tensor, seen: torch.Tensor) -> int:
-        sampling = self._sampling
+        sampling = self.sampling
         if (penalty := sampling.repetition_penalty) != 1:
             logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
         best, token = logits.max(0)
@@ -100,16 +102,13 @@ class Generator:
         return int(ids[torch.multinomial(odds, 1, generator=self._random)])
 
 
-def fit_conversation(
-    tokenizer: Tokenizer, messages: list[Message], context: int, limit: int
-) -> list[Message]:
-    """Drops the oldest turns until `limit` tokens, or a quarter of the context, are free for the answer."""
+def fit_conversation(tokenizer: Tokenizer, messages: list[Message], context: int, free: int) -> list[Message]:
+    """Drops the oldest turns until `free` tokens, or a quarter of the context, are left for the answer."""
     system = messages[:1] if messages[0].role == "system" else []
     turns = messages[len(system) :]
-    room = context - min(limit, context // 4)
-    while len(turns) > 1 and len(encode_prompt(tokenizer, system + turns)) > room:
+    room = context - min(free, context // 4)
+    while (length := len(tokenizer.encode_chat(system + turns, ask=True)[0])) > room and len(turns) > 1:
         turns = turns[2:]
-    length = len(encode_prompt(tokenizer, system + turns))
     if length >= context:
         what = "this message, with --system," if system else "this message"
         raise UserError(f"{what} takes {length:,} tokens and the context holds {context:,}. Shorten it.")
@@ -118,15 +117,15 @@ def fit_conversation(
     return system + turns
 
 
-def reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message], limit: int) -> Iterator[str]:
+def reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message]) -> Iterator[str]:
     """The next answer, as it is written. `messages` must fit the context."""
-    prompt = encode_prompt(tokenizer, messages)
+    prompt, limit = tokenizer.encode_chat(messages, ask=True)[0], generator.sampling.max_new_tokens
     tokens = generator.generate(prompt, min(limit, generator.context - len(prompt)), tokenizer.chat.stop_ids)
     for index, chunk in enumerate(tokenizer.decode_stream(tokens)):
         yield chunk if index else chunk.removeprefix(tokenizer.chat.lead)
 
 
-def continuation(generator: Generator, tokenizer: Tokenizer, text: str, limit: int) -> Iterator[str]:
+def continuation(generator: Generator, tokenizer: Tokenizer, text: str) -> Iterator[str]:
     """What follows `text`, which may end in the middle of a token.
 
     So its last token is taken back, and the model writes one that starts with that text (token healing).
@@ -135,11 +134,8 @@ def continuation(generator: Generator, tokenizer: Tokenizer, text: str, limit: i
     if len(prompt) > generator.context:
         notice(f"(The model sees only the last {generator.context:,} of this text's {len(prompt):,} tokens.)")
     known = len(tokenizer.decode(prompt))  # characters
-    first_ids = []
-    if prompt:
-        first_ids = _tokens_that_start_like_the_last(tokenizer, prompt)
-        prompt.pop()
-        limit += 1
+    first_ids = _tokens_that_start_like_the_last(tokenizer, prompt) if prompt else []
+    prompt, limit = prompt[:-1], generator.sampling.max_new_tokens + bool(prompt)
     if tokenizer.add_bos or not prompt:
         prompt.insert(0, tokenizer.start_id)
     tokens = generator.generate(prompt, limit, [tokenizer.eos_id], first_ids)

@@ -33,10 +33,8 @@ def load_pth(path: Path, n_heads: int, context: int) -> Llama:
         inner = len(weights["model.layers.0.mlp.up_proj.weight"])
     except (KeyError, ValueError, TypeError) as error:
         raise UserError(f"{path}: not a baby-llama2-chinese state dict ({error!r}).") from error
-    if n_heads < 1 or hidden % (2 * n_heads) or kv_size % (hidden // n_heads) or hidden % kv_size:
-        raise UserError(
-            f"--n_heads {n_heads} does not fit {path}, of hidden size {hidden}. Give its true head count."
-        )
+    if hidden % (2 * n_heads) or kv_size % (hidden // n_heads) or hidden % kv_size:
+        raise UserError(f"--n_heads {n_heads} does not fit {path}, of hidden size {hidden}. Correct it.")
     layers = sum(name.endswith("q_proj.weight") for name in weights)
     config = ModelConfig(
         vocab_size=vocab_size,
@@ -69,9 +67,7 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
         try:
             state = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # a damaged pickle can raise anything
-            raise UserError(
-                f"{path}: damaged, or holds objects other than tensors, which could run code."
-            ) from error
+            raise UserError(f"{path}: damaged, or holds more than tensors, which could run code.") from error
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise UserError(f"{path}: not a bare state dict. Save model.state_dict() alone.")
     weights = {}

@@ -7,19 +7,17 @@ import json
 import math
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from cli import UserError
 from inference.markdown import escape, markdown_table
 from model import Llama
-from runtime.curves import whole_history
+from runtime.curves import plot, series, whole_history
 from runtime.settings_file import Record, read_record
-from tokenizer.codec import load_tokenizer
-from training.locate import run_folder_of, step_of
-from training.lora import base_link
+from tokenizer.load import load_tokenizer
+from training.locate import hub_origin, run_folder_of, step_of
 from training.weights import is_same_model
 
 _STAGES = {"pretrain": "pretraining", "sft": "SFT", "dpo": "DPO"}
@@ -34,8 +32,7 @@ print(generate({}, max_new_tokens=64)[0]["generated_text"])
 ```"""
 
 
-@dataclass
-class _Stage:
+class _Stage(NamedTuple):
     name: str
     runs: list[Record]  # each continues the one before it
     metrics: list[dict[str, Any]]  # up to the step of the weights that were taken
@@ -44,7 +41,7 @@ class _Stage:
 def write_model_card(folder: Path, name: str, model: Llama, source: Path) -> None:
     """`source` is where the model was read from."""
     stages, origin = _find_stages(source)
-    base = base_link(folder, origin).get("hub_name") if origin else None
+    base = hub_origin(origin).get("hub_name") if origin else None
     metadata = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [llama, crialm]"]
     if base:
         metadata.append(f"base_model: {json.dumps(base)}")
@@ -86,11 +83,8 @@ def _find_stages(model: Path) -> tuple[list[_Stage], Path | None]:
         if continued:
             stages[0].runs.insert(0, run)
         else:
-            last_step = (
-                run.get("final_step", math.inf)
-                if model.resolve().name == "final"
-                else step_of(model.resolve())
-            )
+            saved = model.resolve()
+            last_step = run.get("final_step", math.inf) if saved.name == "final" else step_of(saved)
             metrics = [line for line in whole_history(run["folder"]) if line["step"] <= last_step]
             stages.insert(0, _Stage(_STAGES.get(run["kind"]) or run["kind"], [run], metrics))
         parent = run["settings"].get("continue_from") or ""
@@ -116,8 +110,7 @@ def _facts(stage: _Stage) -> dict[str, str]:
     """What a run did not record is empty."""
 
     def last(key: str, form: str, unit: float = 1) -> str:
-        values = [line[key] for line in stage.metrics if line.get(key) is not None]
-        return format(values[-1] / unit, form) if values else ""
+        return format(points[-1][1] / unit, form) if (points := series(stage.metrics, key)) else ""
 
     files: list[str] = []
     for run in stage.runs:
@@ -150,11 +143,8 @@ def _draw_losses(path: Path, stages: list[_Stage]) -> None:
 
     figure = Figure(figsize=(1 + 3.5 * len(stages), 3.2), layout="constrained")
     for axis, stage in zip(figure.subplots(1, len(stages), squeeze=False)[0], stages, strict=True):
-        for key, style, label in (("loss", ".-", "training"), ("val_loss", "o-g", "validation")):
-            if points := [(line["step"], line[key]) for line in stage.metrics if line.get(key) is not None]:
-                axis.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2, markersize=3)
-                axis.legend()
+        plot(axis, stage.metrics, "loss", "loss", "val_loss")
         axis.set_title(stage.name, parse_math=False)
-        axis.set(xlabel="update", ylabel="loss")
-        axis.grid(alpha=0.3)
+        axis.set_xlabel("update")
+        axis.legend()
     figure.savefig(path)

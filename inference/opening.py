@@ -1,39 +1,65 @@
-"""Opens a model together with its tokenizer."""
+"""Opens a model together with its tokenizer, at any precision."""
 
+import zlib
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from cli import UserError
-from inference.rounding import round_weight
 from model import Llama
 from storage import read_json
-from tokenizer.codec import Tokenizer, load_tokenizer
+from tokenizer.base import Tokenizer
 from training.devices import pick_device, pick_dtype
+from training.init import allocate, without_weights
 from training.locate import find_model
-from training.model_config import check_vocabulary
+from training.model_config import read_config, read_tokenizer
 from training.plain_llama import computes_stock
-from training.weights import load_model, read_weights
+from training.weights import load_weights, read_weights, verify_checksums
+
+_CHUNK = 2**22  # values rounded at once, which bounds the temporary tensors
 
 
 def open_model(name: str | None, device_name: str) -> tuple[Llama, Tokenizer]:
     """What --model names, ready to run on --device."""
     device = pick_device(device_name)
-    return open_folder(find_model(name), device, pick_dtype("auto", device))
+    folder = find_model(name)
+    model = load_model(folder, device, pick_dtype("auto", device))
+    return model, read_tokenizer(folder, model.config)
 
 
-def open_folder(folder: Path, device: torch.device, dtype: torch.dtype) -> tuple[Llama, Tokenizer]:
-    model = load_model(folder, device, dtype)
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
+    verify_checksums(folder)
+    model = without_weights(lambda: Llama(read_config(folder))).to(dtype)
+    allocate(model, device)
+    rounded = ((name, round_weight(name, weight.to(device), dtype)) for name, weight in read_weights(folder))
+    load_weights(model, rounded, folder)
     if read_json(folder / "config.json")["model_type"] == "llama" and not computes_stock(model.config):
         raise UserError(
             f"{folder} is a stock LLaMA, and this model.py has been edited to compute something else. "
             "Open it from a checkout without that edit."
         )
-    tokenizer = load_tokenizer(folder)
-    check_vocabulary(model.config, tokenizer, folder)
-    if dtype != torch.float32:  # load_model rounds to the nearest, which would undo a light tuning
-        parameters = dict(model.named_parameters())
-        for name, stored in read_weights(folder):
-            if name in parameters and stored.dtype != dtype:
-                parameters[name].data.copy_(round_weight(name, stored.to(device), dtype))
-    return model, tokenizer
+    return model.eval()
+
+
+def round_weight(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Stochastic rounding: each value goes up or down, with odds that keep its mean, drawn by `name`.
+
+    A published model's weights lie exactly on 16-bit values, and a short tuning moves most of them by less
+    than half the gap to the next one. Rounding to the nearest would put them back where they were.
+    """
+    if dtype in (weight.dtype, torch.float32) or not weight.is_floating_point():
+        return weight.to(dtype) if weight.is_floating_point() else weight
+    limits = torch.finfo(dtype)
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    for part, target in zip(weight.flatten().split(_CHUNK), rounded.view(-1).split(_CHUNK), strict=True):
+        values = part.float()
+        power_of_two = torch.exp2(values.frexp().exponent - 1.0)  # the largest that is not above the value
+        gap = power_of_two * limits.eps  # between the value's two neighbours in `dtype`
+        gaps = values / gap
+        goes_up = torch.rand(gaps.shape, generator=generator, device=gaps.device) < gaps - gaps.floor()
+        neighbour = torch.where(goes_up, gaps.ceil(), gaps.floor()) * gap
+        # Subnormals go to the nearest: their gaps are too fine to hide a tuning.
+        target.copy_(torch.where(values.abs() < limits.tiny, values, neighbour))
+    return rounded

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cli import UserError
 from corpus.reader import Reader
 from corpus.records import BadRecord, Fields, as_list, as_text, filled, joined, unfolded
+from corpus.tables import Header
 
 LAYOUT = "Give multiple-choice questions the fields question, A, B, C, D and answer, with a letter as the "
 LAYOUT += "answer. Run a published benchmark with lm-eval"
@@ -36,7 +37,7 @@ _ANY_CHOICES = r"(answers|choices?|options?|distractor|incorrectanswers?|targets
 _HEADERS = [*product([*_QUESTIONS, "ctx"], _CHOICES + _ANSWERS), *product(_QUESTIONS + _ANSWERS, "a", "b")]
 _HEADERS += [tuple(columns.values())[:2] for columns in _COLUMNS[1:]]
 _GAPS = {tuple(name.replace(" ", gap) for name in names) for names in _HEADERS for gap in (" ", "_", "-", "")}
-HEADERS = [set(names) for names in sorted(_GAPS)]
+_HEADER = Header([set(names) for names in sorted(_GAPS)], LAYOUT, _MMLU)
 
 # The ways in which an answer can name a choice.
 _LABEL, _TEXT, _FROM_0, _FROM_1 = "a label", "a choice's text", "an index from 0", "an index from 1"
@@ -52,7 +53,7 @@ def holds_questions(reader: Reader, path: Path) -> bool:
     """By the first records. Those that only look like questions are refused."""
     records: list[Fields] = []
     with suppress(UserError):  # it comes again when the file is read
-        records.extend(_named(fields) for _, fields in islice(reader.records(path, HEADERS, _MMLU), 50))
+        records.extend(_named(fields) for _, fields in islice(reader.records(path, _HEADER), 50))
     if records and "unnamed" in records[0]:
         if _key(records[0]["unnamed"]) not in list("abcd"):  # the first row is another kind's header
             return False
@@ -90,7 +91,7 @@ def read_questions(reader: Reader, path: Path) -> list[Question]:
     """All the answers of a file are read in one way, and no other way may give them another meaning."""
     found = []
     ways = [_LABEL, _FROM_0, _FROM_1, _TEXT]  # those that fit so far
-    for place, fields in reader.records(path, HEADERS, _MMLU, LAYOUT):
+    for place, fields in reader.records(path, _HEADER):
         record = _named(fields)
         try:
             prompt, (labels, choices) = _prompt(record), _choices(record)

@@ -17,8 +17,8 @@ from inference.eval_data import EvalFile
 from inference.generation import NOT_FINITE
 from inference.questions import Question
 from model import Llama, make_logits
+from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
-from tokenizer.codec import Tokenizer
 from training.devices import any_length_attention
 
 _CHUNK = 512  # positions whose logits exist at once
@@ -93,12 +93,11 @@ def _chat_sums(model: Llama, tokenizer: Tokenizer, messages: list[Message]) -> d
 
 
 def _score_question(model: Llama, tokenizer: Tokenizer, question: Question, score: Score) -> None:
-    start = [tokenizer.start_id] if tokenizer.add_bos else []
-    prompt = start + tokenizer.encode(question.prompt)
+    prompt = tokenizer.bos + tokenizer.encode(question.prompt)
     losses = []
     for choice in question.choices:
         # Encoded with its prompt: alone, a choice would gain some tokenizers' dummy space.
-        ids = (start + tokenizer.encode(f"{question.prompt} {choice}"))[len(prompt) :]
+        ids = (tokenizer.bos + tokenizer.encode(f"{question.prompt} {choice}"))[len(prompt) :]
         losses.append(summed_loss(model, prompt + ids, [False] * len(prompt) + [True] * len(ids)))
     per_character = [loss / len(choice) for loss, choice in zip(losses, question.choices, strict=True)]
     score.sums.update({"chance": question.choices.count(question.answer) / len(losses)})

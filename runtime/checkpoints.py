@@ -4,8 +4,9 @@ import dataclasses
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +17,15 @@ from cli import UserError
 from runtime.older_formats import older_optimizer_states, upgraded_progress
 from runtime.settings_file import record_of
 from runtime.state_dicts import flatten, read_state
-from storage import (
-    FORMAT_VERSION,
-    NewerFormatError,
-    read_json,
-    remove_folder,
-    remove_leftovers,
-    whole_folder,
-    write_json,
-)
+from storage import FORMAT_VERSION, NewerFormatError, read_json, remove_folder, whole_folder, write_json
+from training import weights
 from training.config import TrainState
 from training.distributed import full_tensor, on_main, rank
 from training.init import stored_buffers
-from training.locate import list_checkpoints
-from training.lora import base_of, merge_adapters
+from training.locate import base_of, list_checkpoints, step_of
+from training.lora import NamedTensors, merge_adapters
 from training.model_config import write_config
 from training.optimizer import trained_weights
-from training.weights import (
-    NamedTensors,
-    changed_files,
-    fill,
-    read_tensors,
-    read_weights,
-    write_checksums,
-    write_lora_base,
-    write_tensors,
-)
 
 _KEEP = 3
 
@@ -80,9 +64,7 @@ def read_progress(folder: Path) -> Progress:
 
 def sound_checkpoints(run: Path, run_id: str | None, up_to: float = float("inf")) -> Iterator[Path]:
     """Those up to this step that are undamaged and the run's own, newest first."""
-    for step, folder in reversed(list_checkpoints(run).items()):
-        if step <= up_to and not _fault(folder, run_id):
-            yield folder
+    return (one for one in list_checkpoints(run)[::-1] if step_of(one) <= up_to and not _fault(one, run_id))
 
 
 def healthy_checkpoint(run: Path, run_id: str | None, up_to: int) -> Path | None:
@@ -93,7 +75,7 @@ def healthy_checkpoint(run: Path, run_id: str | None, up_to: int) -> Path | None
 def _fault(folder: Path, run_id: str | None) -> str | None:
     try:
         read_json(folder / "training.json")
-        if changed_files(folder):
+        if weights.changed_files(folder):
             return "is damaged"
         return "is another run's" if run_id and read_json(folder / "run.json").get("id") != run_id else None
     except NewerFormatError:
@@ -102,54 +84,40 @@ def _fault(folder: Path, run_id: str | None) -> str | None:
         return "is damaged"
 
 
-def set_aside(folder: Path) -> Path:
-    number = len(list(folder.parent.glob("damaged_*")))
-    return folder.rename(folder.with_name(f"damaged_{folder.name}_{number}"))
-
-
-def set_aside_unsound(run: Path, run_id: str | None) -> list[str]:
-    """Those that are newer than the checkpoint to resume from. Returns a warning for each."""
-    warnings = []
-    for folder in reversed(list_checkpoints(run).values()):
-        if not (fault := _fault(folder, run_id)):
-            break
-        warnings.append(f"warning: {folder} {fault}; set aside as {set_aside(folder).name}")
-    return warnings
+def set_aside(folder: Path, run_id: str | None = None) -> str:
+    """A checkpoint or a final/ that is not sound. Returns a warning."""
+    name = f"damaged_{folder.name}_{len(list(folder.parent.glob('damaged_*')))}"
+    warning = f"warning: {folder} {_fault(folder, run_id)}; set aside as {name}"
+    folder.rename(folder.with_name(name))
+    return warning
 
 
 def save_checkpoint(run: Path, state: TrainState, stateful: dict[str, Any], progress: Progress) -> None:
     """Save, with the `state_dict` of each of `stateful`, and only then remove those no longer needed."""
-    config = state.config
-    stem, tensors = _changing_tensors(state)
-    files, outlines = {stem: _gathered(tensors)}, {}
+    config, (stem, changing) = state.config, _changing_tensors(state)
+    scaler = {"loss_scale": state.loss_scale, "steady_updates": state.steady_updates}
+    training = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), **scaler}
+    texts = {"training": training, "run": record_of(config)}  # the second can stand in for settings.json
+    tensors = {stem: _gathered(changing)}
     for name, one in stateful.items():
-        outlines[name], leaves = flatten(one.state_dict())
-        files[name] = _gathered(leaves)
+        outline, leaves = flatten(one.state_dict())
+        texts[name], tensors[name] = {"state": outline}, _gathered(leaves)
+    _write(run / "checkpoints" / f"step_{progress.step:06d}", state, tensors, texts)
+    on_main(_prune, run, (progress.best_step, progress.last_healthy_step, config.recipe.decay_start))
 
-    def complete(folder: Path) -> None:
-        for name, outline in outlines.items():
-            write_json(folder / f"{name}.json", {"state": outline})
-        if config.lora_rank and config.source:
-            write_lora_base(folder, config.source, config.record["identity"]["weights"])
-        write_json(folder / "run.json", record_of(config))  # it can stand in for a damaged settings.json
-        scaler = {"loss_scale": state.loss_scale, "steady_updates": state.steady_updates}
-        stored = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), **scaler}
-        write_json(folder / "training.json", stored)
 
-    def prune() -> None:
-        remove_leftovers(run / "checkpoints")
-        for step, folder in list(list_checkpoints(run).items())[:-_KEEP]:
-            if step not in (progress.best_step, progress.last_healthy_step, config.recipe.decay_start):
-                with suppress(PermissionError):  # on Windows, one that is open waits for the next save
-                    remove_folder(folder)
-
-    _write(run / "checkpoints" / f"step_{progress.step:06d}", state, files, complete)
-    on_main(prune)
+def _prune(run: Path, needed: tuple[int | None, ...]) -> None:
+    for leftover in run.glob("checkpoints/.*.partial"):  # of a killed launch
+        shutil.rmtree(leftover, ignore_errors=True)
+    for folder in list_checkpoints(run)[:-_KEEP]:
+        if step_of(folder) not in needed:
+            with suppress(PermissionError):  # on Windows, one that is open waits for the next save
+                remove_folder(folder)
 
 
 def load_checkpoint(folder: Path, state: TrainState, stateful: dict[str, Any]) -> Progress:
     stem, tensors = _changing_tensors(state)
-    fill(tensors, read_tensors(folder, stem), folder)
+    weights.fill(tensors, weights.read_tensors(folder, stem), folder)
     stored = read_json(folder / "training.json")
     for name, one in stateful.items():
         if name == "optimizer" and "anchor" in stored["progress"]:
@@ -169,12 +137,12 @@ def load_state(folder: Path, name: str, stateful: Any, device: torch.device) -> 
 
 
 def save_final(run: Path, state: TrainState) -> None:
-    weights = _gathered(_changing_tensors(state)[1])
+    tensors = _gathered(_changing_tensors(state)[1])
     if state.config.lora_rank:  # into the base's own weights, not what 16 or 4 bits have kept of them
-        adapters = {name: adapter.cpu() for name, adapter in weights}
-        base = read_weights(state.config.checked_source()) if rank() == 0 else ()
-        weights = merge_adapters(((name, weight.float()) for name, weight in base), adapters)
-    _write(run / "final", state, {"model": weights})
+        adapters = {name: adapter.cpu() for name, adapter in tensors}
+        base = weights.read_weights(state.config.checked_source()) if rank() == 0 else ()
+        tensors = merge_adapters(((name, weight.float()) for name, weight in base), adapters)
+    _write(run / "final", state, {"model": tensors}, {})
 
 
 def keep_base(base: Path, run: Path) -> Path:
@@ -185,13 +153,13 @@ def keep_base(base: Path, run: Path) -> Path:
         with whole_folder(run / "start") as scratch:
             for path in base.iterdir():
                 if path.name == "lora.json":
-                    write_lora_base(scratch, base_of(base), read_json(path, "fingerprint")["fingerprint"])
+                    weights.write_lora_base(scratch, base_of(base), read_json(path)["fingerprint"])
                 elif not path.name.startswith(("optimizer", "checksums")):
                     try:
                         os.link(path, scratch / path.name)
                     except OSError:  # another disk, or a file system without links
                         shutil.copyfile(path, scratch / path.name)
-            write_checksums(scratch)
+            weights.write_checksums(scratch)
     return run / "start"
 
 
@@ -206,31 +174,24 @@ def _gathered(tensors: Mapping[str, Tensor]) -> NamedTensors:
     return ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
 
 
-def _write(
-    folder: Path,
-    state: TrainState,
-    files: dict[str, NamedTensors],
-    complete: Callable[[Path], None] | None = None,
-) -> None:
-    """Rank 0 writes. The others take part in gathering each tensor, and learn how it went."""
-
-    def gather_the_rest() -> None:
-        for tensors in files.values():
-            deque(tensors, maxlen=0)
+def _write(folder: Path, state: TrainState, tensors: dict[str, NamedTensors], texts: dict[str, Any]) -> None:
+    """Rank 0 writes each file by its stem. The others help to gather each tensor, and learn how it went."""
+    config, gathering = state.config, chain.from_iterable(tensors.values())
 
     def write() -> None:
         try:
             with whole_folder(folder) as scratch:
-                for stem, tensors in files.items():
-                    write_tensors(scratch, stem, tensors, allow_infinite=stem.startswith("state_"))
-                write_config(scratch, state.model, state.config.tokenizer, torch.float32)
-                state.config.tokenizer.save(scratch)
-                if complete:
-                    complete(scratch)
-                write_checksums(scratch)
+                for stem, named in tensors.items():
+                    weights.write_tensors(scratch, stem, named, allow_infinite=stem.startswith("state_"))
+                for stem, content in texts.items():
+                    write_json(scratch / f"{stem}.json", content)
+                if "adapter" in tensors and config.source:
+                    weights.write_lora_base(scratch, config.source, config.record["identity"]["weights"])
+                write_config(scratch, state.model, config.tokenizer, torch.float32)
+                weights.write_checksums(scratch)
         finally:
-            gather_the_rest()  # after a failure, the other ranks are still waiting for them
+            deque(gathering, maxlen=0)  # after a failure, the other ranks are still waiting for the rest
 
     if rank() > 0:
-        gather_the_rest()
+        deque(gathering, maxlen=0)
     on_main(write)

@@ -9,6 +9,7 @@ from training.locate import run_folder_of, step_of
 from training.weights import is_same_model
 
 EARLIER_METRICS = "earlier_metrics.jsonl"  # of the runs that this one continues, up to the branch
+_CURVES = {"loss": ("training", "-"), "val_loss": ("validation", "-g")}
 _MARKS = {"skip": "tab:orange", "rollback": "tab:red"}
 
 
@@ -39,30 +40,33 @@ def parents_history(folder: Path, record: dict[str, Any]) -> list[dict[str, Any]
     return [line for line in whole_history(run_folder_of(branch)) if line["step"] <= step_of(branch)]
 
 
+def series(lines: list[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
+
+
+def plot(axis: Any, lines: list[dict[str, Any]], label: str, *keys: str) -> None:
+    for key in keys:
+        if points := series(lines, key):
+            name, style = _CURVES.get(key, (None, "-"))
+            marker = "o" if key == "val_loss" or len(points) == 1 else ""  # one point makes no line
+            axis.plot(*zip(*points, strict=True), marker + style, label=name, linewidth=1.2, markersize=4)
+    axis.set_ylabel(label)
+    axis.grid(alpha=0.3)
+
+
 def draw_curves(folder: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and not needed before the first update
 
-    records = read_metrics(folder)
-    kept = whole_history(folder)
-
+    everything, kept = read_metrics(folder), whole_history(folder)
     figure = Figure(figsize=(8, 6))
     figure.subplots_adjust(left=0.11, right=0.97, top=0.97, bottom=0.08, hspace=0.1)
     loss, lr, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
-    for axis, key, style, label in (
-        (loss, "loss", "-", "training"),
-        (loss, "val_loss", "-g", "validation"),
-        (lr, "lr", "-", None),
-        (norm, "grad_norm", "-", None),
-    ):
-        if points := [(record["step"], record[key]) for record in kept if record.get(key) is not None]:
-            marker = "o" if key == "val_loss" or len(points) == 1 else ""  # one point makes no line
-            axis.plot(*zip(*points, strict=True), marker + style, label=label, linewidth=1.2, markersize=4)
+    plot(loss, kept, "loss", "loss", "val_loss")
+    plot(lr, kept, "learning rate", "lr")
+    plot(norm, kept, "gradient norm", "grad_norm")
     for event, colour in _MARKS.items():
-        if steps := [record["step"] for record in records if record.get("event") == event]:
+        if steps := [line["step"] for line in everything if line.get("event") == event]:
             loss.vlines(steps, 0, 1, colour, "dotted", label=event, transform=loss.get_xaxis_transform())
-    for axis, label in ((loss, "loss"), (lr, "learning rate"), (norm, "gradient norm")):
-        axis.set_ylabel(label)
-        axis.grid(alpha=0.3)
     norm.set_xlabel("step")
     loss.legend()
     figure.savefig(folder / ".loss.png")

@@ -48,13 +48,12 @@ def count_memory(config: RunConfig, plan: Plan) -> Counted:
         with suppress(Exception):  # it may need real values
             optimizer_step(optimizers, 0.0)
     shapes = Counter(weight.shape for weight in trained_weights(model.model.layers).values())
+    states = [optimizer.state_dict() | {"param_groups": None} for optimizer in optimizers]
     return Counted(
         parameters=sum(map(parameter_count, model.parameters())),
         weights=_bytes(model.parameters()),
         gradients=_bytes(trained.values()),
-        optimizer=_bytes(
-            flatten([one.state_dict() | {"param_groups": None} for one in optimizers])[1].values()
-        ),
+        optimizer=_bytes(flatten(states)[1].values()),
         layer=_bytes(model.model.layers[0].parameters()),
         alike=max(shape.numel() * count for shape, count in shapes.items()),
     )

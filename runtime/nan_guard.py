@@ -4,16 +4,22 @@ Nothing here depends on the clock, so that a resumed run decides alike.
 """
 
 import math
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from corpus.rows import Rows
 from runtime.checkpoints import Progress
+from storage import write_json
 from training.batches import MicroBatches
 from training.config import TrainState
 from training.devices import autocast, has_bf16
-from training.distributed import all_gather
+from training.distributed import all_gather, local, on_main
 from training.step import Update, rehearsing, run_passes, with_retries
 
 # These three are in nats, and are multiplied by the objective's `loss_unit`.
@@ -61,10 +67,8 @@ def probe(state: TrainState, rows: Rows, position: int) -> tuple[float, float]:
 def note_start(state: TrainState, rows: Rows, progress: Progress) -> None:
     """The probe takes its sequences from past the run's end, so that no one update favours them."""
     recipe = state.config.recipe
-    position = (
-        progress.position
-        + ((recipe.most_steps or recipe.max_steps) - progress.step) * recipe.total_batch_size
-    )
+    updates_left = (recipe.most_steps or recipe.max_steps) - progress.step
+    position = progress.position + updates_left * recipe.total_batch_size
     loss, variation = probe(state, rows, position)
     progress.start = [position, loss if math.isfinite(loss) else math.inf, variation]
 
@@ -132,3 +136,47 @@ def after_rollback(healthy: Progress, failed: Progress) -> Progress:
         lr_cut=failed.lr_cut * (_LR_CUT if failed.rollbacks else 1),
         explained=failed.explained,
     )
+
+
+def report_nan(path: Path, state: TrainState, rows: Rows, step: int, position: int) -> str:
+    """Replay a batch that gave NaN or infinity, write where that began, and return a line for the log."""
+    indices = range(position, position + state.config.recipe.total_batch_size)
+    module, what = with_retries(state, lambda: _first_non_finite(state, rows, indices))
+    decode = state.config.tokenizer.decode
+    texts = [
+        {"index": index, "place": rows.locate(index), "text": decode(rows[index].inputs.ravel().tolist())}
+        for index in indices[:2048]
+    ]
+    dtype = str(state.plan.dtype).removeprefix("torch.")
+    report = {"step": step, "module": module, "non_finite": what, "dtype": dtype, "rows": texts}
+    on_main(write_json, path, report)
+    if module is None:
+        return f"  replaying the batch showed no module at fault; see {path}"
+    return f"  first non-finite value: the {what} of {module}; see {path}"
+
+
+def _first_non_finite(state: TrainState, rows: Rows, indices: range) -> tuple[str | None, str | None]:
+    """The module, and whether its output, its gradient or that gradient's norm was at fault."""
+    found: list[tuple[str, str]] = []
+
+    def check(name: str, what: str, tensor: Any) -> None:
+        if not found and isinstance(tensor, Tensor) and not local(tensor).isfinite().all():
+            found.append((name, what))
+
+    def hook(name: str, module: Any, inputs: Any, output: Any) -> None:
+        check(name, "output", output)
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(partial(check, name, "gradient"))
+
+    with ExitStack() as hooks, rehearsing(state, training=True):
+        for name, module in state.model.named_modules():  # the whole model's output is lm_head's loss
+            hooks.enter_context(module.register_forward_hook(partial(hook, name or "lm_head")))
+        batches = MicroBatches(rows, indices, state.plan.batch_size)
+        run_passes(state, batches, indices.start, state.objective.forward_backward)
+        weights = [(name, w) for name, w in state.model.named_parameters() if w.grad is not None][::-1]
+        for what, measure in (("gradient", local), ("gradient norm", lambda grad: local(grad).norm())):
+            for name, weight in weights:  # finite values can still have a square that overflows
+                check(name.rpartition(".")[0], what, measure(weight.grad))
+    # Ranks catch NaN from each other through the gradients, so an output is the likelier origin.
+    everyone = [pair for pairs in all_gather(found) for pair in pairs]
+    return min(everyone, key=lambda pair: pair[1] != "output", default=(None, None))

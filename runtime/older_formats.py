@@ -9,22 +9,17 @@ from typing import Any
 from corpus.mixing import Mix, Place
 from runtime.state_dicts import read_state
 from training.config import TrainState
-from training.locate import list_checkpoints, step_of
 from training.weights import weights_fingerprint
 
 
 def upgraded_record(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     if "revision" in record:
         return record
-    settings = record["settings"]
-    identity = {"files": None, "parent": None, "data_weights": settings.get("data_weights")} | record[
-        "identity"
-    ]
-    if (
-        settings.get("continue_from") and not identity["parent"]
-    ):  # the run began with a copy of that checkpoint
-        copy = list_checkpoints(folder).get(step_of(Path(settings["continue_from"])))
-        identity["parent"] = weights_fingerprint(copy) if copy else None
+    settings, identity = record["settings"], {"files": None, "parent": None} | record["identity"]
+    identity.setdefault("data_weights", settings.get("data_weights"))
+    if settings.get("continue_from") and not identity["parent"]:  # it began with a copy of that checkpoint
+        copy = folder / "checkpoints" / Path(settings["continue_from"]).name
+        identity["parent"] = weights_fingerprint(copy) if copy.exists() else None
     return {"id": None, "first_position": 0} | record | {"revision": 1, "identity": identity}
 
 
@@ -43,9 +38,7 @@ def upgraded_progress(stored: dict[str, Any]) -> dict[str, Any]:
 def older_optimizer_states(folder: Path, state: TrainState) -> list[dict[str, Any]]:
     """They went by the weights' names, in one dict for Muon and AdamW, and one for each of a fork's."""
     names: dict[Any, str] = {weight: name for name, weight in state.model.named_parameters()}
-    present = {
-        names[key]: value for one in state.optimizers for key, value in one.state.items() if key in names
-    }
+    present = {names[w]: value for one in state.optimizers for w, value in one.state.items() if w in names}
     stored = read_state(folder, "optimizer", present, state.plan.device)
     states = []
     for number, optimizer in enumerate(state.optimizers):
@@ -64,5 +57,5 @@ def older_places(identity: dict[str, Any], seed: int, mix: Mix, same_data: bool)
     """One fingerprint was recorded for all sources, which tells them apart only if there was one."""
     if not same_data:
         return [Place(identity["data"], f"{seed} 0", 0, 1)]
-    weights = identity.get("data_weights") or mix.sizes()
+    weights = identity.get("data_weights") or [len(rows) for rows in mix.sources.values()]
     return [place._replace(weight=weight) for place, weight in zip(mix.places, weights, strict=True)]

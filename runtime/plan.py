@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import torch
@@ -16,12 +17,13 @@ from training.config import BUILT_IN_OPTIMIZERS, Plan, Recipe, RunConfig
 from training.devices import GIB, allocated_memory, free_memory, unusable_gpu
 from training.distributed import all_gather
 from training.hardware import target_hardware, tokens_per_second
-from training.recipe import row_length
+from training.recipe import layer_parameters, row_length
 from training.settings import TrainSettings
 
 _USABLE = 20 / 24  # of a GPU's memory, for live tensors. The driver and fragmentation need the rest.
 _CHECKPOINTING = {"auto": (False, True), "on": (True,), "off": (False,)}  # to try, in this order
 _MOST_CHECKPOINTS = 7  # the last three, the best, the last healthy, the one before the decay, and a new one
+_LEAST_FED = 10  # tokens for each layer weight, that --hours must give a larger preset
 
 
 def choose_plan(config: RunConfig, data: Data) -> Plan:
@@ -51,11 +53,8 @@ def choose_plan(config: RunConfig, data: Data) -> Plan:
         sizes.sort(key=lambda size: size if per_rank % size == 0 else size / 2, reverse=True)
     if settings.batch_size:
         sizes = [settings.batch_size if settings.dry_run else min(settings.batch_size, per_rank)]
-    plans = [
-        replace(base, batch_size=size, recompute=one)
-        for one in _CHECKPOINTING[settings.recompute]
-        for size in sizes
-    ]
+    tries = product(_CHECKPOINTING[settings.recompute], sizes)
+    plans = [replace(base, batch_size=size, recompute=recompute) for recompute, size in tries]
     plan = next((plan for plan in plans if peak(plan) <= budget), min(plans, key=peak))
 
     if settings.fsdp and base.ranks == 1:
@@ -68,13 +67,19 @@ def choose_plan(config: RunConfig, data: Data) -> Plan:
     return replace(plan, summary=(*notes, *_describe(config, plan, counted, peak(plan), budget)))
 
 
-def fits(settings: TrainSettings, shape: ModelConfig) -> bool:
-    """Whether a new model of this shape can be pretrained here, one sequence at a time."""
-    config = RunConfig(
-        settings, shape, Recipe(row_length(settings, shape), 2**20, 1, settings.optimizer, 1.0)
-    )
-    plan = replace(_base_plan(settings, shape), recompute=True)
-    return planned_peak(config, plan, count_memory(config, plan), packed=False) <= _memory_budget(settings)
+def preset_for_hours(settings: TrainSettings, shapes: dict[str, ModelConfig]) -> tuple[str, str]:
+    """The largest of `shapes`, given smallest first, that there is time to feed and that fits; and why."""
+    reason, seconds = "a larger one needs more text", 3600 * (settings.hours or 0)
+    for name, shape in list(shapes.items())[:0:-1]:
+        length, plan = row_length(settings, shape), replace(_base_plan(settings, shape), recompute=True)
+        config = RunConfig(settings, shape, Recipe(length, 2**20, 1, settings.optimizer, 1.0))
+        if seconds * tokens_per_second(settings, shape, length) < _LEAST_FED * layer_parameters(shape):
+            reason = f"too little time to give {name} {_LEAST_FED} tokens for each weight of its layers"
+        elif planned_peak(config, plan, count_memory(config, plan), packed=False) > _memory_budget(settings):
+            reason = f"the next size, {name}, does not fit in memory"
+        else:
+            return name, reason
+    return next(iter(shapes)), reason
 
 
 def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 0) -> None:
@@ -83,15 +88,13 @@ def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 
     updates = config.recipe.max_steps - config.first_step
     tokens, checkpoint = updates * config.update_tokens, counted.gradients + counted.optimizer
     # The forward pass is a third of the work. Gradient checkpointing repeats it, and scoring is not compiled.
-    work = (
-        tokens * (4 / 3 if plan.recompute else 1) + scoring_passes * len(data.train) * config.row_tokens / 2
-    )
+    scoring = scoring_passes * len(data.train) * config.row_tokens / 2
+    work = tokens * (4 / 3 if plan.recompute else 1) + scoring
     seconds = work / tokens_per_second(settings, config.shape, config.recipe.max_seq_len)
     hardware = target_hardware(settings)
     name = hardware.gpu.name if hardware.gpu else plan.device.type
     print(
         *data.summary,
-        *config.summary,
         *plan.summary,
         f"length: {updates:,} updates, {tokens:,} tokens, peak learning rate {config.recipe.learning_rate:g}",
         f"validating every {settings.eval_interval:,} updates and saving every {settings.save_interval:,}",
@@ -120,9 +123,7 @@ def _base_plan(settings: TrainSettings, shape: ModelConfig) -> Plan:
 def _memory_budget(settings: TrainSettings) -> float:
     """The bytes that a run's live tensors may take."""
     device, _, _, gpu = target_hardware(settings)
-    if (
-        settings.dry_run and device.type == "cuda" and (settings.memory_gb or settings.gpu)
-    ):  # as if it had that
+    if settings.dry_run and device.type == "cuda" and (settings.memory_gb or settings.gpu):
         return _USABLE * GIB * (settings.memory_gb or (gpu.memory_gib if gpu else 0))
     capacity = min(GIB * (settings.memory_gb or math.inf), free_memory(device))
     return min(all_gather(_USABLE * capacity - allocated_memory(device)))
@@ -140,9 +141,8 @@ def _refuse_unsupported(config: RunConfig, plan: Plan, data: Data) -> None:
         )
     if getattr(settings, "quantize", None) and (settings.fsdp or not config.lora_rank):
         raise UserError("--quantize needs --lora_rank, such as 16, and does not work with --fsdp.")
-    if plan.int8 and (
-        config.lora_rank or plan.sharded or plan.dtype == torch.float16 or plan.device.type == "mps"
-    ):
+    has_no_int8 = plan.dtype == torch.float16 or plan.device.type == "mps"
+    if plan.int8 and (config.lora_rank or plan.sharded or has_no_int8):
         raise UserError(
             "--int8 does not work with --lora_rank, --fsdp, float16 or --device mps. "
             "To go on without it, give the run's first command again, less --int8."

@@ -10,21 +10,12 @@ from corpus.rows import DATA_VERSION
 from runtime.checkpoints import healthy_checkpoint, read_progress, sound_checkpoints
 from runtime.run_folder import refuse_if_live
 from runtime.settings_file import Record, read_record, recipe_of
-from tokenizer.codec import load_tokenizer
 from training.config import RunConfig
 from training.distributed import all_gather, on_main, rank, world_size
-from training.locate import RUNS, find_model, list_runs, step_of
-from training.lora import base_of, fetch_again
-from training.model_config import check_vocabulary, read_config
+from training.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
+from training.model_config import read_config, read_tokenizer
 from training.settings import MAX_STEPS, TrainSettings, as_json
-from training.weights import (
-    checked_base,
-    holds_adapters,
-    is_damaged,
-    is_same_model,
-    verify_checksums,
-    weights_fingerprint,
-)
+from training.weights import holds_adapters, is_damaged, is_same_model, verify_checksums, weights_fingerprint
 
 
 def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> RunConfig:
@@ -32,56 +23,52 @@ def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> Ru
 
     Runs go in out/`kind`/. For a script that needs a model, `after` is the kind whose newest run it takes.
     """
-    started = launch_time()
+    config = RunConfig(flags, started=launch_time())
+    config.record = {"revision": DATA_VERSION, "id": all_gather(uuid.uuid4().hex)[0], "kind": kind}
+    config.record |= {"given": as_json(flags), "launches": []}  # unless a stored run brings its own
     if flags.hours and flags.max_steps:
         raise UserError("--hours takes the place of --max_steps. Leave one of them out.")
     folder = flags.out_dir or (_newest_unfinished(kind) if flags.resume else None)
     if folder and (record := read_record(folder)):
-        config = _resumed(flags, kind, folder, record)
+        _resume(config, folder, record)
     elif flags.resume:
         raise UserError(f"--resume: {folder} holds no run.")
     elif flags.continue_from:
-        config = _continued(flags, kind, Path(flags.continue_from).expanduser())
+        _continue(config, Path(flags.continue_from).expanduser())
     else:
-        config = _new(flags, kind, after)
-    if source := config.source:
+        _new(config, after)
+    if config.source:
         if not config.checkpoint or config.lora_rank:
             on_main(lambda: verify_checksums(config.checked_source()))
-        config = replace(config, settings=replace(config.settings, init_from=str(source)))
-    if model := config.checkpoint or source:
-        config = replace(config, shape=read_config(model), tokenizer=load_tokenizer(model))
-        check_vocabulary(config.shape, config.tokenizer, model)
-    return replace(config, started=started)
+        config.settings = replace(config.settings, init_from=str(config.source))
+    if model := config.checkpoint or config.source:
+        config.shape = read_config(model)
+        config.tokenizer = read_tokenizer(model, config.shape)
+    return config
 
 
-def _new(flags: TrainSettings, kind: str, after: str | None) -> RunConfig:
-    source = None
+def _new(config: RunConfig, after: str | None) -> None:
+    flags, source = config.settings, None
     if after and flags.preset and not flags.dry_run:
         raise UserError("--preset goes with --dry_run here. A real run takes its shape from --init_from.")
     shaping = [name for name, scope in _scopes(flags).items() if scope == "shape" and flags.was_typed(name)]
     if flags.init_from and shaping:
         raise UserError(f"--init_from brings its own shape and weights. Leave out --{', --'.join(shaping)}.")
-    if flags.dry_run and (
-        flags.init_from or (after and list_runs(after, finished=True) and not flags.preset)
-    ):
-        source = find_model(flags.init_from, after, download_weights=False)
-    elif not flags.dry_run and (flags.init_from or after):
+    if not flags.dry_run and (flags.init_from or after):
         source = finished_model(flags.init_from, after)
-    if source and holds_adapters(source):  # now, or a run that cannot start would be left behind
-        on_main(lambda: checked_base(source))
-    weights = weights_fingerprint(source) if source and not flags.dry_run else None  # a dry run may have none
-    record = _new_record(flags, kind) | {"identity": {"weights": weights, "parent": None}}
-    return RunConfig(replace(flags, total_batch_size=_total_batch(flags)), source=source, record=record)
+    elif flags.init_from or (after and list_runs(after, finished=True) and not flags.preset):
+        source = find_model(flags.init_from, after, download_weights=False)
+    fingerprint = weights_fingerprint(source) if source and not flags.dry_run else None
+    config.record["identity"] = {"weights": fingerprint, "parent": None}
+    config.settings, config.source = replace(flags, total_batch_size=_total_batch(flags)), source
 
 
-def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> RunConfig:
-    if record["kind"] != kind:
+def _resume(config: RunConfig, folder: Path, record: Record) -> None:
+    if record["kind"] != config.record["kind"]:
         raise UserError(f"{folder} holds a run of {record['kind']}.py. Choose another --out_dir.")
-    on_main(lambda: refuse_if_live(folder))
-    now, defaults = (
-        as_json(flags),
-        as_json(type(flags)()),
-    )  # a flag that the record lacks is newer than the run
+    on_main(refuse_if_live, folder)
+    flags, identity = config.settings, record["identity"]
+    now, defaults = as_json(flags), as_json(type(flags)())  # for a flag that is newer than the run
     given, stored = defaults | record["given"], defaults | record["settings"]
     values, differences = {"out_dir": folder}, []
     for name, scope in _scopes(flags).items():
@@ -93,81 +80,54 @@ def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> R
         if left_out or scope == "free" or now[name] in (given[name], stored[name]):
             values[name] = stored[name]
         elif scope != "path":
-            differences.append(
-                f"--{name} was {stored[name]}, now {'left out' if now[name] is None else now[name]}"
-            )
-    refuse_differences(folder, differences)
-    settings = _with_stored(flags, values, folder)
+            value = "left out" if now[name] is None else now[name]
+            differences.append(f"--{name} was {stored[name]}, now {value}")
+    if differences:
+        raise another_run(folder, "; ".join(differences))
+    settings = config.settings = _with_stored(flags, values, folder)
     if flags.gradient_accumulation_steps and rank() == 0:
         notice(f"the total batch stays {settings.total_batch_size} sequences, as at the run's first launch")
 
-    parent = Path(settings.continue_from) if settings.continue_from else None
-    checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
-    if parent and checkpoint == parent and not is_same_model(parent, record["identity"]["parent"]):
-        raise UserError(
-            f"this run goes on from {parent}, which is gone or holds other weights. Put that back."
-        )
-    source = _source(folder, settings.init_from, settings.init_from != stored["init_from"], checkpoint)
-    if (
-        source
-        and source != parent
-        and source.exists()
-        and not is_same_model(source, record["identity"]["weights"])
-    ):
-        refuse_differences(
-            folder, ["the weights of --init_from have changed (if they moved, name their new place)"]
-        )
-    first_step = step_of(parent) if parent else 0
-    return RunConfig(
-        settings,
-        recipe=recipe_of(record),
-        source=source,
-        checkpoint=checkpoint,
-        record=record,
-        first_step=first_step,
-    )
+    config.record, config.recipe, parent = record, recipe_of(record), config.parent
+    config.checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
+    if parent and config.checkpoint == parent and not is_same_model(parent, identity["parent"]):
+        raise UserError(f"this run goes on from {parent}, which is gone or holds other weights. Put it back.")
+    source = config.source = _source(config, folder, moved=settings.init_from != stored["init_from"])
+    if source and source != parent and source.exists() and not is_same_model(source, identity["weights"]):
+        raise another_run(folder, "the weights of --init_from have changed (if they moved, say where to)")
 
 
-def _continued(flags: TrainSettings, kind: str, folder: Path) -> RunConfig:
-    parent = read_record(folder)
+def _continue(config: RunConfig, folder: Path) -> None:
+    flags, kind, parent = config.settings, config.record["kind"], read_record(folder)
     if parent is None or parent["kind"] != kind:
         raise UserError(f"--continue_from {folder}: not the folder of a run of {kind}.py.")
-    recipe = recipe_of(parent)
-    checkpoint = on_main(lambda: healthy_checkpoint(folder, parent["id"], recipe.decay_start))
+    recipe = config.recipe = recipe_of(parent)
+    checkpoint = config.checkpoint = on_main(healthy_checkpoint, folder, parent["id"], recipe.decay_start)
     if not (checkpoint and step_of(checkpoint)):
         raise UserError(
             f"{folder} has no healthy checkpoint from before its learning rate began to fall, at step "
             f"{recipe.decay_start:,}. Pass --resume, which rolls back by itself, or --init_from {folder}."
         )
-    if flags.init_from and not holds_adapters(checkpoint):  # with adapters, it names their base's new place
+    recipe.learning_rate *= read_progress(checkpoint).lr_cut
+    is_lora = holds_adapters(checkpoint)
+    if flags.init_from and not is_lora:  # with adapters, it names their base's new place
         raise UserError("--continue_from takes the place of --init_from. Leave one of them out.")
 
     values: dict[str, Any] = {"continue_from": str(checkpoint)}
     other_data = any(getattr(flags, name, ()) for name in ("data", "data_dir"))
     for name, scope in _scopes(flags).items():
-        earlier = parent["given" if scope == "free" else "settings"].get(
-            name, getattr(type(flags), name, None)
-        )
+        stored = parent["given" if scope == "free" else "settings"]
+        earlier = stored.get(name, getattr(type(flags), name, None))
         if scope in ("fixed", "shape") and flags.was_typed(name) and getattr(flags, name) != earlier:
             raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
         outdated = other_data and name in ("data_weights", "tokenizer")
         if not (flags.was_typed(name) or scope in ("launch", "length") or outdated):
             values[name] = earlier
     values["total_batch_size"] = _total_batch(flags) or recipe.total_batch_size
-    settings = _with_stored(flags, values, folder)
-
-    record = _new_record(flags, kind) | {"revision": DATA_VERSION if other_data else parent["revision"]}
-    record["identity"] = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
-    return RunConfig(
-        settings,
-        recipe=replace(recipe, learning_rate=recipe.learning_rate * read_progress(checkpoint).lr_cut),
-        source=_source(folder, settings.init_from, bool(flags.init_from), checkpoint)
-        if holds_adapters(checkpoint)
-        else checkpoint,
-        checkpoint=checkpoint,
-        record=record,
-        first_step=step_of(checkpoint),
-    )
+    config.settings = _with_stored(flags, values, folder)
+    config.source = _source(config, folder, moved=bool(flags.init_from)) if is_lora else checkpoint
+    config.record["revision"] = DATA_VERSION if other_data else parent["revision"]
+    config.record["identity"] = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
 
 
 def finished_model(name: str | None, kind: str | None = None) -> Path:
@@ -175,26 +135,21 @@ def finished_model(name: str | None, kind: str | None = None) -> Path:
     runs = list_runs(kind, finished=None)
     folder = Path(name).expanduser() if name else runs[-1] if runs else None
     if folder and not (folder / "final").exists() and (record := read_record(folder)):
-        resume = command(record["kind"], "--resume", "--out_dir", folder)
-        fault = (
-            "has diverged, which --resume will not cure."
-            if record.get("diverged")
-            else f"is unfinished. Finish it with: {resume}"
-        )
+        fault = f"is unfinished. Finish it with: {command(record['kind'], '--resume', '--out_dir', folder)}"
+        if record.get("diverged"):
+            fault = "has diverged, which --resume will not cure."
         healthy = healthy_checkpoint(folder, record["id"], MAX_STEPS)
         other = f"its last healthy checkpoint, {healthy}, or another model" if healthy else "another model"
-        raise UserError(
-            f"{folder}{'' if name else ', the newest run,'} {fault}\nTo go on without that, name {other}."
-        )
+        run = folder if name else f"{folder}, the newest run,"
+        raise UserError(f"{run} {fault}\nTo go on without that, name {other}.")
     return find_model(name, kind)
 
 
-def refuse_differences(folder: Path, differences: list[str]) -> None:
-    if differences:
-        raise UserError(
-            f"{folder} holds a different run: {'; '.join(differences)}. Leave them as they were to continue "
-            f"it, or choose another --out_dir (with --init_from {folder} to build on its weights)."
-        )
+def another_run(folder: Path, difference: str) -> UserError:
+    return UserError(
+        f"{folder} holds a different run: {difference}. Leave them as they were to continue "
+        f"it, or choose another --out_dir (with --init_from {folder} to build on its weights)."
+    )
 
 
 def _newest_unfinished(kind: str) -> Path:
@@ -207,8 +162,9 @@ def _newest_unfinished(kind: str) -> Path:
     raise UserError(f"--resume: no unfinished run under {RUNS}/. Name its folder with --out_dir.")
 
 
-def _source(run: Path, name: str | None, moved: bool, checkpoint: Path | None) -> Path | None:
+def _source(config: RunConfig, run: Path, moved: bool) -> Path | None:
     """Where a stored run's starting model is now. Once there is a checkpoint, only adapters need it."""
+    name, checkpoint = config.settings.init_from, config.checkpoint
     if name is None or moved:
         return find_model(name) if name else None
     source = run / "start" if (run / "start").exists() else Path(name)
@@ -216,11 +172,6 @@ def _source(run: Path, name: str | None, moved: bool, checkpoint: Path | None) -
         return source
     found = base_of(checkpoint) if checkpoint else fetch_again(source)
     return found if found.exists() else source
-
-
-def _new_record(flags: TrainSettings, kind: str) -> Record:
-    run_id = all_gather(uuid.uuid4().hex)[0]
-    return {"revision": DATA_VERSION, "id": run_id, "kind": kind, "given": as_json(flags), "launches": []}
 
 
 def _scopes(flags: TrainSettings) -> dict[str, str]:
@@ -231,9 +182,7 @@ def _with_stored(flags: TrainSettings, values: dict[str, Any], folder: Path) -> 
     try:
         return replace(flags, **values)
     except TypeError as error:
-        raise UserError(
-            f"{folder}/settings.json holds a value of the wrong type ({error}). Mend it."
-        ) from None
+        raise UserError(f"{folder}/settings.json has a value of the wrong type ({error}). Mend it.") from None
 
 
 def _total_batch(flags: TrainSettings) -> int | None:

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +19,9 @@ from corpus.rows import Data
 from model import Llama
 from runtime import checkpoints, nan_guard
 from runtime.checkpoints import Progress
-from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, whole_history
+from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, series, whole_history
 from runtime.logger import Log
 from runtime.memory import in_gib
-from runtime.nan_report import report_nan
 from runtime.run_folder import RunFolder, hold_folder
 from runtime.settings_file import record_of, this_launch
 from runtime.state_dicts import OptimizerStates
@@ -78,8 +76,7 @@ def start_run(
 class Run:
     def __init__(self, state: TrainState, data: Data, folder: RunFolder) -> None:
         self.state = state
-        self.model = state.model
-        self.optimizers = state.optimizers
+        self.config, self.model, self.optimizers = state.config, state.model, state.optimizers
         self.data = data
         self.folder = folder.path
         self.log = Log(folder)
@@ -93,7 +90,7 @@ class Run:
 
     @property
     def recipe(self) -> Recipe:
-        return self.state.config.recipe
+        return self.config.recipe
 
     @property
     def step(self) -> int:
@@ -113,21 +110,17 @@ class Run:
     def register_state(self, name: str, stateful: Any) -> None:
         """Save, resume and roll back this too, by its `state_dict` and `load_state_dict`."""
         if not name.isidentifier():
-            raise UserError(
-                f"register_state: {name!r} becomes a file's name, so use only letters, digits and _."
-            )
-        config, own = self.state.config, list_checkpoints(self.folder)[self._saved_step]
-        self._stateful[stem := f"state_{name}"] = stateful
-        if checkpoints.load_state(own, stem, stateful, self.state.plan.device):
+            raise UserError(f"register_state: {name!r} names a file, so use only letters, digits and _.")
+        stem, own, device = f"state_{name}", list_checkpoints(self.folder)[-1], self.state.plan.device
+        self._stateful[stem] = stateful
+        if checkpoints.load_state(own, stem, stateful, device):
             return
-        if self.step > config.first_step:
+        if self.step > self.config.first_step:
             self.log.say(f"warning: step {self.step} was saved without {name}, which keeps its present value")
             return
-        if config.settings.continue_from:
-            checkpoints.load_state(
-                Path(config.settings.continue_from), stem, stateful, self.state.plan.device
-            )
-        on_main(lambda: remove_folder(own))  # the first checkpoint can always be made again
+        if self.config.parent:
+            checkpoints.load_state(self.config.parent, stem, stateful, device)
+        on_main(remove_folder, own)  # the first checkpoint can always be made again
         self._save()
 
     def log_step(self, update: Update) -> None:
@@ -139,7 +132,7 @@ class Run:
         progress.tokens += state.config.update_tokens
         progress.seconds = self._clock.seconds()
         nan_guard.watch(progress, update, state.objective.loss_unit)
-        self._aim()
+        self._clock.aim(self.recipe, self.progress)
         state.safe_to_save = self.step < self.recipe.max_steps  # the last state must be judged first
         self._held.check()
         while state.events:
@@ -153,9 +146,8 @@ class Run:
             figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
             self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
             if not progress.explained:
-                self.log.say(
-                    f"  {report_nan(self.folder, state, self.data.train, self.step, update.position)}"
-                )
+                path = self.folder / "nonfinite.json"
+                self.log.say(nan_guard.report_nan(path, state, self.data.train, self.step, update.position))
                 progress.explained = True
         if is_first:
             whose = "this process" if state.plan.device.type == "cpu" else "tensors"
@@ -170,14 +162,12 @@ class Run:
 
     def validate_if_due(self) -> None:
         progress = self.progress
-        if not self._due(self.state.config.settings.eval_interval) or progress.validated == self.step:
+        if not self._due(self.config.settings.eval_interval) or progress.validated == self.step:
             return
         if losses := validate(self.state, self.data.validation):
-            self.log.say(
-                f"step {self.step}" + "".join(f"  {name} {loss:.4f}" for name, loss in losses.items())
-            )
+            self.log.say(f"step {self.step}" + "".join(f"  {k} {loss:.4f}" for k, loss in losses.items()))
             self.log.record(self.step, losses)
-        if self.step > self.state.config.first_step:
+        if self.step > self.config.first_step:
             self.log.say(f"  sample: {sample(self.state, self.data)}")
             if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
                 progress.best_val_loss, progress.best_step = losses["val_loss"], self.step
@@ -187,7 +177,7 @@ class Run:
         """At the interval, before the decay, at the best validation, after ten minutes, and on a signal."""
         overdue = self._clock.seconds() > self._saved_at + SAVE_SECONDS
         stopping, overdue = all_reduce(torch.tensor([self._signal, int(overdue)])).tolist()  # on any rank
-        scheduled = self._due(self.state.config.settings.save_interval)
+        scheduled = self._due(self.config.settings.save_interval)
         scheduled |= self.step in (self.progress.best_step, self.recipe.decay_start)
         if saving := scheduled or stopping or overdue:
             nan_guard.judge_checkpoint(self.state, self.data.train, self.progress, scheduled)
@@ -201,17 +191,16 @@ class Run:
     # start_run calls the next four.
 
     def begin(self) -> None:
-        state, config = self.state, self.state.config
+        state, config = self.state, self.config
         self._open_log()
-        for warning in on_main(lambda: checkpoints.set_aside_unsound(self.folder, config.record["id"])):
-            self.log.say(warning)
-        if config.lora_rank and (base := config.source):
-            state.config = replace(
-                state.config, source=on_main(lambda: checkpoints.keep_base(base, self.folder))
-            )
-        own = list_checkpoints(self.folder)
+        if config.lora_rank and config.source:
+            config.source = on_main(checkpoints.keep_base, config.source, self.folder)
+        own = on_main(lambda: next(checkpoints.sound_checkpoints(self.folder, config.record["id"]), None))
+        for folder in on_main(list_checkpoints, self.folder):
+            if not own or step_of(folder) > step_of(own):
+                self.log.say(on_main(checkpoints.set_aside, folder, config.record["id"]))
         if own:
-            self._load(own[max(own)])
+            self._load(own)
         elif config.checkpoint:  # the parent's optimizer state and step carry over, and the guard starts anew
             old = checkpoints.load_checkpoint(config.checkpoint, state, self._stateful)
             self.progress = Progress(old.step, config.record["first_position"], old.tokens, old.seconds)
@@ -219,11 +208,9 @@ class Run:
         progress = self.progress
         if not own and config.settings.hours:
             progress.deadline = progress.seconds + 3600 * config.settings.hours
-        # The time of updates that a kill has lost is spent all the same.
-        self._clock.zero -= max(
-            [progress.seconds, *(line.get("seconds", 0) for line in read_metrics(self.folder))]
-        )
-        if config.record["launches"]:
+        logged = [line.get("seconds", 0) for line in read_metrics(self.folder)]
+        self._clock.zero -= max([progress.seconds, *logged])  # updates that a kill lost took time too
+        if len(config.record["launches"]) > 1:
             self.log.event(self.step, "resume", "resumed", to_step=self.step)
 
         with_retries(state, lambda: check_fast_paths(state, self.data.train))
@@ -235,20 +222,18 @@ class Run:
         state.safe_to_save, self._saved_at = True, self._clock.seconds()
         self.validate_if_due()
         progress.stop_seconds = max(progress.stop_seconds, self._clock.lap())
-        self._aim()
+        self._clock.aim(self.recipe, self.progress)
 
     def finish(self) -> None:
         """Write final/, and name the command that comes next."""
-        state, progress, history = self.state, self.progress, on_main(lambda: whole_history(self.folder))
+        state, progress, final = self.state, self.progress, self.folder / "final"
         loss, damage = nan_guard.examine(state, self.data.train, progress)
         if damage and self.step < self.recipe.max_steps:
             raise UserError(f"the loop ended at step {self.step}, and {damage}.")
-        curves = [
-            [line[key] for line in history if line.get(key) is not None] for key in ("val_loss", "loss")
-        ]
-        curve = curves[0] if curves[0] and not self.data.is_sample else curves[1]
-        rise = loss - (progress.start or [0, loss])[1]
-        if rise > _WORSE_THAN_START * state.objective.loss_unit and not (curve and curve[-1] < curve[0]):
+        history = on_main(whole_history, self.folder)
+        curve = (not self.data.is_sample and series(history, "val_loss")) or series(history, "loss")
+        rise, has_fallen = loss - (progress.start or [0, loss])[1], curve and curve[-1][1] < curve[0][1]
+        if rise > _WORSE_THAN_START * state.objective.loss_unit and not has_fallen:
             self.log.say(
                 f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "
                 "Use a lower --learning_rate, or none."
@@ -257,23 +242,18 @@ class Run:
             lr = self.recipe.learning_rate * progress.lr_cut
             self.log.say(f"warning: the run got through only with its peak learning rate lowered to {lr:.2g}")
 
-        state.safe_to_save, final_step = False, self.step
-        overfitted = progress.validated == self.step and progress.best_step not in (None, self.step)
+        state.safe_to_save, step = False, self.step
+        overfitted = progress.validated == step and progress.best_step not in (None, step)
         if state.objective.keep_best and overfitted and not self.data.is_sample:
             best = self._healthy_checkpoint(progress.best_step or 0)
             if best and step_of(best) == progress.best_step:
-                final_step = checkpoints.load_checkpoint(best, state, {}).step
-                self.log.say(
-                    f"final/ is step {final_step}, which had the best val_loss, {progress.best_val_loss:.4f}"
-                )
-        self._write_record(final_step=final_step)
-        if on_main((self.folder / "final").exists):
-            aside = on_main(lambda: checkpoints.set_aside(self.folder / "final"))
-            self.log.say(
-                f"warning: final/ did not match its checksums; set aside as {aside.name}, and rebuilt"
-            )
+                step = checkpoints.load_checkpoint(best, state, {}).step
+                self.log.say(f"final/ is step {step}, with the best val_loss, {progress.best_val_loss:.4f}")
+        self._write_record(final_step=step)
+        if on_main(final.exists):
+            self.log.say(on_main(checkpoints.set_aside, final))
         checkpoints.save_final(self.folder, state)
-        self.log.say(f"finished: {self.folder / 'final'}")
+        self.log.say(f"finished: {final}")
         self.log.say(f"next: {command(*state.objective.next_command, self.folder)}")
 
     def on_signal(self, number: int, _: object) -> None:
@@ -292,53 +272,35 @@ class Run:
         if isinstance(error, OSError):
             message = f"{error.filename or self.folder}: {error.strerror or error}."
         if safe or not isinstance(error, UserError):  # else, as in a rollback, it brings its own way out
-            saved = max(list_checkpoints(self.folder), default=0)
+            saved = max(map(step_of, list_checkpoints(self.folder)), default=0)
             message += f" The run is saved at step {saved}." if saved else " No update was saved."
-            message += (
-                f" Once that is mended, continue with: {self._command('--resume', '--out_dir', self.folder)}"
-            )
+            message += f" Once that is mended, continue with: {self._command('--resume', '--out_dir')}"
         with suppress(OSError):
             (self.log.note if isinstance(error, UserError | OSError) else self.log.say)(f"error: {message}")
         return message
 
     def _open_log(self) -> None:
-        state, earlier = self.state, self.state.config.record["launches"]
-        launch, diff = this_launch(state.config, state.plan)
-        state.config = config = replace(
-            state.config, settings=replace(state.config.settings, out_dir=self.folder)
-        )
-        self._write_record(launches=[*earlier, launch], micro_batch=state.plan.batch_size, diverged=False)
+        config, plan, earlier = self.config, self.state.plan, self.config.record["launches"]
+        launch, diff = this_launch(config, plan)
+        config.settings = replace(config.settings, out_dir=self.folder)
+        self._write_record(launches=[*earlier, launch], micro_batch=plan.batch_size, diverged=False)
         if diff:
-            on_main(lambda: (self.folder / f"code_{launch['code']}.diff").write_bytes(diff))
-        if history := on_main(lambda: parents_history(self.folder, record_of(config))):
-            on_main(
-                lambda: (self.folder / EARLIER_METRICS).write_text(
-                    "".join(json.dumps(line) + "\n" for line in history)
-                )
-            )
-        lines = [
-            f"{launch['time']} {launch['command']}",
-            *self.data.summary,
-            *config.summary,
-            *state.plan.summary,
-        ]
+            on_main((self.folder / f"code_{launch['code']}.diff").write_bytes, diff)
+        if history := on_main(parents_history, self.folder, record_of(config)):
+            on_main((self.folder / EARLIER_METRICS).write_text, "\n".join([*map(json.dumps, history), ""]))
+        lines = [f"{launch['time']} {launch['command']}", *self.data.summary, *plan.summary]
         if earlier and (code := earlier[-1].get("code", launch["code"])) != launch["code"]:
             lines.append(f"the code has changed since the last launch, from {code} to {launch['code']}")
-        length = (
-            f"about {self.recipe.max_steps:,}" if self.recipe.most_steps else f"{self.recipe.max_steps:,}"
-        )
-        lines.append(f"run: {self.folder}, {length} steps, peak learning rate {self.recipe.learning_rate:g}")
+        length = f"{'about ' if self.recipe.most_steps else ''}{self.recipe.max_steps:,} steps"
+        lines.append(f"run: {self.folder}, {length}, peak learning rate {self.recipe.learning_rate:g}")
         for line in (*lines, *describe_optimizers(self.model, self.optimizers)):
             self.log.say(line)
         self.log.connect(config)
 
     def _write_record(self, **changes: Any) -> None:
-        config = self.state.config = replace(self.state.config, record=self.state.config.record | changes)
+        self.config.record |= changes
         on_main(self._held.check)
-        on_main(lambda: write_json(self.folder / "settings.json", record_of(config)))
-
-    def _aim(self) -> None:
-        self.state.config = replace(self.state.config, recipe=self._clock.aim(self.recipe, self.progress))
+        on_main(write_json, self.folder / "settings.json", record_of(self.config))
 
     def _due(self, interval: int) -> bool:
         return self.step % interval == 0 or self.step == self.recipe.max_steps
@@ -355,14 +317,12 @@ class Run:
 
     def _load(self, checkpoint: Path) -> None:
         self.progress = checkpoints.load_checkpoint(checkpoint, self.state, self._stateful)
-        self.progress.tokens = self.progress.tokens or self.step * self.state.config.update_tokens
+        self.progress.tokens = self.progress.tokens or self.step * self.config.update_tokens
         self.model.step = self._saved_step = self.step
 
     def _healthy_checkpoint(self, up_to: int) -> Path | None:
         on_main(self._held.check)
-        return on_main(
-            lambda: checkpoints.healthy_checkpoint(self.folder, self.state.config.record["id"], up_to)
-        )
+        return on_main(checkpoints.healthy_checkpoint, self.folder, self.config.record["id"], up_to)
 
     def _roll_back(self, cause: str) -> None:
         self.state.safe_to_save, failed = False, self.progress
@@ -371,18 +331,16 @@ class Run:
             self.log.draw()
             self._write_record(diverged=True)
             raise UserError(verdict or f"{cause}, and no healthy checkpoint is left. Start a new run.")
-        # Newest first: killed midway, the run gets here again.
-        for step, folder in reversed(on_main(lambda: list_checkpoints(self.folder)).items()):
-            if step > step_of(healthy):
-                on_main(partial(remove_folder, folder))
+        for folder in on_main(list_checkpoints, self.folder)[::-1]:  # killed midway, the run gets here again
+            if step_of(folder) > step_of(healthy):
+                on_main(remove_folder, folder)
         self._load(healthy)
         self.progress = nan_guard.after_rollback(self.progress, failed)
-        self._aim()
+        self._clock.aim(self.recipe, self.progress)
         message = f"{cause}; rolled back to step {self.step}, and going on from sequence {self.position:,}"
         if self.lr_cut != failed.lr_cut:
-            message += (
-                f", with the peak learning rate lowered to {self.recipe.learning_rate * self.lr_cut:.2g}"
-            )
+            lr = self.recipe.learning_rate * self.lr_cut
+            message += f", with the peak learning rate lowered to {lr:.2g}"
         self.log.event(failed.step, "rollback", message, to_step=self.step)
         self._clock.lap()
 
@@ -391,17 +349,15 @@ class Run:
         if (branch := self._healthy_checkpoint(self.recipe.decay_start)) and (start := step_of(branch)):
             end = math.ceil(1.25 * start)
             if end - start < self.recipe.max_steps - self.step:  # else finishing is as quick
-                wrap_up = self._command("--continue_from", self.folder, "--max_steps", end)
+                wrap_up = f"{self._command('--continue_from')} --max_steps {end}"
                 self.log.say(f"To wrap it up from step {start}, with a short decay:\n  {wrap_up}")
-        self.log.say(f"Continue with:\n  {self._command('--resume', '--out_dir', self.folder)}")
-        raise Stopped(self._signal or signal.SIGTERM)
+        self.log.say(f"Continue with:\n  {self._command('--resume', '--out_dir')}")
+        raise Stopped(128 + (self._signal or signal.SIGTERM))
 
-    def _command(self, *arguments: object) -> str:
-        """This script, as it was launched. If `main` was called from Python, sys.argv is the caller's."""
-        config = self.state.config
-        script = (
-            sys.argv[0] if type(config.settings).__module__ == "__main__" else f"{config.record['kind']}.py"
-        )
+    def _command(self, *flags: str) -> str:
+        """This script, as it was launched, with these flags before the run's folder."""
+        from_python = type(self.config.settings).__module__ != "__main__"  # sys.argv is then the caller's
+        script = f"{self.config.record['kind']}.py" if from_python else sys.argv[0]
         ranks = os.environ.get("LOCAL_WORLD_SIZE", world_size())
         launcher = f"torchrun --nproc_per_node {ranks}" if world_size() > 1 else "python"
-        return f"{launcher} {shell_line(script, *arguments)}"
+        return f"{launcher} {shell_line(script, *flags, self.folder)}"

@@ -1,16 +1,16 @@
 """Completing a run's config from its data: its place in that data, its intervals, and its identity."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from cli import UserError, notice
 from corpus.mixing import Mix, Place, places_after
 from corpus.rows import Data
 from runtime.checkpoints import read_progress
 from runtime.older_formats import older_places
-from runtime.resume import refuse_differences
+from runtime.resume import another_run
 from runtime.settings_file import read_record
 from training.config import RunConfig
 from training.distributed import on_main, rank
@@ -22,44 +22,41 @@ from training.validation import validated_indices
 from training.weights import is_damaged
 
 
-def decide(config: RunConfig, data: Data, **decided: Any) -> RunConfig:
-    """Add what the script has `decided`: settings, shape, recipe and tokenizer. This is settings.json."""
-    config = replace(config, **decided)
-    length, record, mix = config.recipe.max_seq_len, dict(config.record), data.train
-    shape = replace(config.shape, max_position_embeddings=max(length, config.shape.max_position_embeddings))
-    config = replace(config, shape=shape, sequences_per_row=max(1, data.train[0].inputs.size // length))
-    lines = [f"starting from {config.source}"] if config.source and not config.settings.continue_from else []
+def decide(config: RunConfig, data: Data) -> None:
+    """Once the script has given `config` its shape, recipe and tokenizer. The result is settings.json."""
+    length, record, mix, lines = config.recipe.max_seq_len, config.record, data.train, data.summary
+    context = max(length, config.shape.max_position_embeddings)
+    config.shape = replace(config.shape, max_position_embeddings=context)
+    config.sequences_per_row = max(1, data.train[0].inputs.size // length)
+    if config.source and not config.parent:
+        lines.append(f"starting from {config.source}")
     if record["launches"]:
-        lines += _check_same_run(config, data)
+        _check_same_run(config, data)
         if isinstance(mix, Mix):
             mix.go_on_from([Place(*place) for place in record["identity"].get("sources", ())])
     elif config.checkpoint:
-        position = record["first_position"] = _take_up_data(
-            config, data, read_progress(config.checkpoint).position
-        )
-        recipe = continued_recipe(config.settings, shape, data, config.recipe, config.first_step, position)
-        config = replace(config, recipe=recipe)
+        position = _take_up_data(config, data, read_progress(config.checkpoint).position)
+        record["first_position"], config.recipe = position, continued_recipe(config, data, position)
         place = "its place in the data" if position else "its place in any of this data that it has read"
         lines.append(f"continuing from {config.checkpoint}, with its optimizer state and {place}")
 
-    identity = {"model": as_json(shape), "data": data.fingerprint, "files": data.files_fingerprint}
-    record["identity"] = (
-        record["identity"] | identity | ({"sources": mix.places} if isinstance(mix, Mix) else {})
-    )
-    config = replace(config, record=record, settings=replace(config.settings, **_intervals(config, data)))
-    return replace(config, finished=_is_finished(config), summary=(*lines, *_advice(config, data)))
+    identity = record["identity"]
+    identity |= {"model": as_json(config.shape), "data": data.fingerprint, "files": data.files_fingerprint}
+    if isinstance(mix, Mix):
+        identity["sources"] = mix.places
+    config.settings = replace(config.settings, **_intervals(config, data))
+    config.finished = _is_finished(config)
+    lines += _advice(config, data)
 
 
-def _check_same_run(config: RunConfig, data: Data) -> list[str]:
-    """Refuse to resume with another model or other data. Returns any warning for the log."""
+def _check_same_run(config: RunConfig, data: Data) -> None:
     before, shape = config.record["identity"], as_json(config.shape)
     if shape != shape | before["model"]:  # a field added since is no difference
-        refuse_differences(config.settings.out_dir, ["the model's shape has changed"])
-    if data.fingerprint == before["data"]:
-        return []
-    if not data.files_fingerprint or before["files"] not in (None, data.files_fingerprint):
-        refuse_differences(config.settings.out_dir, ["the data that it trains on has changed"])
-    return ["warning: the data now reads differently from when this run began, and the run goes on with that"]
+        raise another_run(config.settings.out_dir, "the model's shape has changed")
+    if data.fingerprint != before["data"]:
+        if not data.files_fingerprint or before["files"] not in (None, data.files_fingerprint):
+            raise another_run(config.settings.out_dir, "the data that it trains on has changed")
+        data.summary.append("warning: the data now reads differently from when this run began; it goes on")
 
 
 def _take_up_data(config: RunConfig, data: Data, position: int) -> int:
@@ -105,8 +102,8 @@ def _is_finished(config: RunConfig) -> bool:
     return True
 
 
-def _advice(config: RunConfig, data: Data) -> list[str]:
-    recipe, total, lines = config.recipe, config.recipe.total_batch_size, []
+def _advice(config: RunConfig, data: Data) -> Iterator[str]:
+    recipe, total = config.recipe, config.recipe.total_batch_size
     if total >= 4096 and config.settings.was_typed("total_batch_size") and rank() == 0:
         notice(
             f"warning: --total_batch_size counts sequences, so each update takes {config.update_tokens:,} "
@@ -114,15 +111,17 @@ def _advice(config: RunConfig, data: Data) -> list[str]:
             f"pass --total_batch_size {max(1, total // recipe.max_seq_len)}."
         )
     if data.is_assumed:
-        return [f"no data was read; this plan assumes {recipe.max_steps * config.update_tokens:,} tokens"]
+        yield f"no data was read; this plan assumes {recipe.max_steps * config.update_tokens:,} tokens"
+        return
     if recipe.most_steps and recipe.max_steps >= recipe.most_steps:
-        lines.append("--hours: the text may run out sooner. More text, or more --epochs, would use the time")
+        yield "--hours: the text may run out sooner. More text, or more --epochs, would use the time"
     if isinstance(data.train, Mix):
         end = config.record.get("first_position", 0) + (recipe.max_steps - config.first_step) * total
-        lines += [f"{name} will be read {times:.2f} times" for name, times in data.train.repeats(end).items()]
+        for name, times in data.train.repeats(end).items():
+            yield f"{name} will be read {times:.2f} times"
     parameters, tokens = layer_parameters(config.shape), len(data.train) * recipe.max_seq_len
     if config.source is None and not data.is_sample and tokens < parameters:
-        lines.append(
+        yield (
             f"warning: too little text for this model: {tokens:,} tokens for about {parameters:,} weights in "
             "its layers, where 20 for each would use them well. Bring more text, or use a smaller model"
         )
@@ -130,8 +129,7 @@ def _advice(config: RunConfig, data: Data) -> list[str]:
         with suppress(UserError, OSError):
             earlier = read_record(folder := run_folder_of(config.source))
             if earlier and earlier["identity"]["data"] == data.fingerprint:
-                lines.append(
+                yield (
                     f"warning: {folder} was trained on this very data, which --init_from reads from the "
                     f"start, at the learning rate for fine-tuning. To go on, use --continue_from {folder}"
                 )
-    return lines

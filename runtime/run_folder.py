@@ -51,20 +51,18 @@ def refuse_if_live(folder: Path) -> None:
 
 def _new_folder(parent: Path) -> Path:
     now = time.strftime("%Y%m%d-%H%M%S")
-    names = itertools.chain([now], (f"{now}-{number}" for number in itertools.count(2)))
-    while True:
-        folder = parent / next(names)
+    for name in itertools.chain([now], (f"{now}-{number}" for number in itertools.count(2))):
         with suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            return folder
+            (parent / name).mkdir(parents=True)
+            break
+    return parent / name
 
 
 def _adopt(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "settings.json").exists():
-        for name in _NOT_TO_OVERWRITE.split():
-            if (folder / name).exists():
-                raise UserError(f"{folder} holds {name} but is not a run of ours. Choose another --out_dir.")
+    found = [name for name in _NOT_TO_OVERWRITE.split() if (folder / name).exists()]
+    if found and not (folder / "settings.json").exists():
+        raise UserError(f"{folder} holds {found[0]} but is not a run of ours. Choose another --out_dir.")
     return folder
 
 

@@ -31,9 +31,9 @@ def record_of(config: RunConfig) -> Record:
     return {"format_version": FORMAT_VERSION, **config.record, "settings": settings}
 
 
-def read_record(folder: Path | None) -> Record | None:
+def read_record(folder: Path) -> Record | None:
     """In today's format, with its paths as seen from here. None if the folder holds no run."""
-    if folder is None or not (path := folder / "settings.json").exists():
+    if not (path := folder / "settings.json").exists():
         return None
     try:
         record = upgraded_record(folder, read_json(path, "kind", "settings", "given", "identity", "launches"))
@@ -43,9 +43,7 @@ def read_record(folder: Path | None) -> Record | None:
     except NewerFormatError:
         raise
     except (UserError, TypeError, ValueError, KeyError, AttributeError):
-        copies = [
-            step / "run.json" for step in list_checkpoints(folder).values() if (step / "run.json").exists()
-        ]
+        copies = [copy for step in list_checkpoints(folder) for copy in step.glob("run.json")]
         way_out = f"Copy {copies[-1]} over it, and resume" if copies else "Choose another --out_dir"
         raise UserError(f"{path} is damaged or not ours. {way_out}.") from None
 
@@ -59,9 +57,7 @@ def _paths_from_here(folder: Path, record: Record) -> dict[str, Any]:
     """Recorded paths start from the last launch's directory, which may have moved along with the run."""
     folder, settings = folder.resolve(), record["settings"]
     out_dir = Path(settings.get("out_dir") or RUNS / record["kind"] / folder.name)
-    origins = [
-        parent for parent in folder.parents if parent / out_dir == folder and not out_dir.is_absolute()
-    ]
+    origins = [] if out_dir.is_absolute() else [one for one in folder.parents if one / out_dir == folder]
     origins += [Path(launch["directory"]) for launch in record["launches"][-1:] if "directory" in launch]
     origins.sort(key=lambda origin: origin != Path.cwd())  # in case the other has a file of the same name
 

@@ -36,9 +36,7 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
             return {"tensor": name, "shape": value.shape, "order": order, "dtype": dtype, "cpu": value.is_cpu}
         prefix = f"{path}:" if path else ""
         if isinstance(value, dict):
-            return {
-                "dict": [[outline(key, ""), outline(item, f"{prefix}{key}")] for key, item in value.items()]
-            }
+            return {"dict": [[outline(key, ""), outline(value[key], f"{prefix}{key}")] for key in value]}
         if isinstance(value, deque):
             return {"deque": outline(list(value), path), "maxlen": value.maxlen}
         for kind, sequence in _SEQUENCES.items():

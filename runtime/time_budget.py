@@ -1,37 +1,11 @@
-"""A run's clock, and --hours: arithmetic chooses the model's size, and the clock aims the run's length."""
+"""A run's clock, which under --hours aims the run's length."""
 
 import math
 import time
-from dataclasses import replace
 
-from model import ModelConfig
 from runtime.checkpoints import Progress
-from runtime.plan import fits
 from training.config import Recipe
 from training.distributed import all_gather
-from training.hardware import tokens_per_second
-from training.recipe import layer_parameters, row_length
-from training.settings import TrainSettings
-
-_TOKENS_PER_WEIGHT = 10  # the least that --hours must give a larger preset
-
-
-def preset_for_hours(settings: TrainSettings, shapes: dict[str, ModelConfig]) -> tuple[str, str]:
-    """The largest of `shapes`, given smallest first, that there is time to feed and that fits; and why."""
-    reason = "a larger one needs more text"
-    for name, shape in list(shapes.items())[:0:-1]:
-        tokens = (
-            (settings.hours or 0) * 3600 * tokens_per_second(settings, shape, row_length(settings, shape))
-        )
-        if tokens < _TOKENS_PER_WEIGHT * layer_parameters(shape):
-            reason = (
-                f"too little time to give {name} {_TOKENS_PER_WEIGHT} tokens for each weight of its layers"
-            )
-        elif not fits(settings, shape):
-            reason = f"the next size, {name}, does not fit in memory"
-        else:
-            return name, reason
-    return next(iter(shapes)), reason
 
 
 class Clock:
@@ -59,16 +33,14 @@ class Clock:
         self.updates += 1
         return seconds
 
-    def aim(self, recipe: Recipe, progress: Progress) -> Recipe:
-        """The recipe at the length that ends on time. Once its decay has begun, that keeps its start."""
-        step = progress.step
+    def aim(self, recipe: Recipe, progress: Progress) -> None:
+        """Give the recipe the length that ends on time. Once its decay has begun, that keeps its start."""
+        step, start = progress.step, recipe.decay_start
         if not (recipe.most_steps and progress.deadline) or step >= recipe.max_steps:
-            return recipe
+            return
         ending = 1.5 * progress.stop_seconds  # the last stop also writes final/
         left = progress.deadline - self.seconds() - ending
         steps = step + math.floor(left / self.pace) if self.pace else max(step + 2, recipe.max_steps)
         # The update that ends the run must be the last of its decay, so it cannot be one that has been made.
-        steps = all_gather(min(recipe.most_steps, max(step + 1, steps)))[0]
-        if step > recipe.decay_start:
-            return replace(recipe, max_steps=steps, decay_ratio=1 - recipe.decay_start / steps)
-        return replace(recipe, max_steps=steps, decay_ratio=min(recipe.decay_ratio, 1 - step / steps))
+        steps = recipe.max_steps = all_gather(min(recipe.most_steps, max(step + 1, steps)))[0]
+        recipe.decay_ratio = 1 - start / steps if step > start else min(recipe.decay_ratio, 1 - step / steps)

@@ -8,7 +8,7 @@ from test_tokenizer import make_tokenizer
 from torch.nn.utils.rnn import pad_sequence
 
 from model import Llama, ModelConfig
-from tokenizer.chat_format import Message, encode_chat
+from tokenizer.chat_format import Message
 from training.weights import save_model
 
 QUESTIONS = ["你好 🦙", "hello the llama"]
@@ -31,7 +31,7 @@ def save_taught_model(tokenizer, folder, chats=None, steps=40, spare_rows=4):
         for pair in zip(QUESTIONS, ANSWERS, strict=True)
         for m in zip(["user", "assistant"], pair, strict=True)
     ]
-    rows = [list(map(torch.tensor, encode_chat(tokenizer, each))) for each in chats or [turns]]
+    rows = [list(map(torch.tensor, tokenizer.encode_chat(each))) for each in chats or [turns]]
     ids, trained = (pad_sequence(column, batch_first=True) for column in zip(*rows, strict=True))
     used, ids = ids.unique(return_inverse=True)
     model = random_model(len(used))

@@ -15,8 +15,8 @@ import chat
 import export
 from inference.generation import Generator, Sampling, continuation
 from inference.opening import open_model
-from tokenizer.chat_format import Message, encode_prompt
-from tokenizer.codec import load_tokenizer
+from tokenizer.chat_format import Message
+from tokenizer.load import load_tokenizer
 from training.weights import save_model
 
 
@@ -62,7 +62,7 @@ def test_standard_output_holds_the_answer_alone_in_a_c_locale():
 
 def test_a_reused_cache_gives_what_no_cache_gives():
     model, draw = random_model(50), random.Random(0)
-    generator, ids = Generator(model, 50, Sampling()), []
+    generator, ids = Generator(model, 50, Sampling(temperature=0)), []
     for _ in range(25):
         ids = ids[: draw.randrange(30)] + draw.choices(range(50), k=draw.randrange(not ids, 6)) or [1]
         for token in generator.generate(list(ids), draw.randrange(1, 6), []):
@@ -92,7 +92,7 @@ def test_raw_text_is_continued_as_transformers_does_from_before_its_last_token(p
 class Reciter:
     """Stands in for a model that knows one text, in the tokens that training would give it."""
 
-    context = 100
+    context, sampling = 100, Sampling()
 
     def __init__(self, tokenizer, text):
         self.ids, self.start = tokenizer.encode(text), tokenizer.start_id
@@ -110,7 +110,7 @@ def test_a_raw_prompt_may_end_anywhere(kind):
     reciter = Reciter(tokenizer, text)
     for end in range(1, len(text), 3 if "Smol" in kind else 1):
         ids = tokenizer.encode(text[:end])
-        rest = "".join(continuation(reciter, tokenizer, text[:end], 100))
+        rest = "".join(continuation(reciter, tokenizer, text[:end]))
         known = reciter.ids[: len(ids)]
         assert reciter.recites == (ids[:-1] == known[:-1] and tokenizer.decode(known).startswith(text[:end]))
         if reciter.recites:
@@ -121,7 +121,7 @@ def test_a_raw_prompt_may_end_anywhere(kind):
 
 def test_raw_text_goes_on_past_the_context():
     model = random_model(50, context=16)
-    ids = list(Generator(model, 50, Sampling()).generate([1] * 30, 40, []))
+    ids = list(Generator(model, 50, Sampling(temperature=0)).generate([1] * 30, 40, []))
     assert len(ids) == 40 and ids[1] == model(torch.tensor([[1] * 7 + ids[:1]]))[0, -1].argmax()
 
 
@@ -130,7 +130,7 @@ def test_draws_follow_the_distribution_of_transformers(top_k, top_p):
     model = random_model(12)
     logits = TopKLogitsWarper(top_k or 12)(None, model(torch.tensor([[1]]))[:, -1].detach() / 1.5)
     expected = TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
-    generator = Generator(model, 12, Sampling(1.5, top_k, top_p), seed=0)
+    generator = Generator(model, 12, Sampling(temperature=1.5, top_k=top_k, top_p=top_p, seed=0))
     output = model(torch.tensor([[1]])).detach()
     model.forward = lambda *_, **__: output  # the same for every draw
     draws = torch.tensor([next(generator.generate([1], 1, [])) for _ in range(600)])
@@ -139,7 +139,9 @@ def test_draws_follow_the_distribution_of_transformers(top_k, top_p):
 
 
 def test_rows_beyond_the_tokenizer_are_never_sampled():
-    assert set(Generator(random_model(100), 5, Sampling(100.0), 0).generate([1], 150, [])) == set(range(5))
+    assert set(
+        Generator(random_model(100), 5, Sampling(temperature=100, top_k=0, seed=0)).generate([1], 150, [])
+    ) == set(range(5))
 
 
 def test_a_seed_repeats_an_answer(capsys):
@@ -169,7 +171,7 @@ def test_the_system_message_outlives_dropped_turns_and_a_clear(monkeypatch, caps
     prompts, generate = [], Generator.generate
     monkeypatch.setattr(Generator, "generate", lambda self, *a: prompts.append(a[0]) or generate(self, *a))
     converse(monkeypatch, [*"0123456", " /clear", "0"], "--max_new_tokens", 3, "--system", "Be brief.")
-    first = encode_prompt(tokenizer, [Message("system", "Be brief."), Message("user", "0")])
+    first = tokenizer.encode_chat([Message("system", "Be brief."), Message("user", "0")], ask=True)[0]
     assert len(prompts) == 8 and prompts[0] == prompts[-1] == first and max(map(len, prompts)) <= 45
     assert all(prompt[: len(first) - 2] == first[:-2] for prompt in prompts)
     assert len(prompts[-2]) > len(first) and "dropped the oldest" in capsys.readouterr().err
@@ -220,7 +222,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused():
 def test_smollm_gives_the_logits_and_the_answer_of_transformers(capsys):
     folder, question = smollm("SmolLM2-135M-Instruct"), "What is the capital of France?"
     model, tokenizer = open_model(str(folder), "cpu")
-    ids = torch.tensor([encode_prompt(tokenizer, [Message("user", question)])])
+    ids = torch.tensor([tokenizer.encode_chat([Message("user", question)], ask=True)[0]])
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits
         torch.testing.assert_close(model(ids), expected, atol=1e-3, rtol=0)

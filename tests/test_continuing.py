@@ -248,10 +248,13 @@ def test_a_continued_run_on_the_sample_is_not_said_to_end_worse_than_it_began(pr
 def test_a_mix_reads_no_index_twice_and_skips_none_across_any_changes_of_weights(seed):
     from corpus.mixing import places_after
 
+    class InOrder(list):
+        shuffle_key = ""
+
     torch.manual_seed(seed)
-    sources, places, seen = {name: [(name, index) for index in range(999)] for name in "abc"}, [], []
+    sources, places, seen = {name: InOrder((name, index) for index in range(999)) for name in "abc"}, [], []
     for _ in range(4):
-        mix, count = Mix(sources, torch.rand(3).add(0.01).tolist()), int(torch.randint(99, ()))
+        mix, count = Mix(sources, torch.rand(3).add(0.01).tolist(), "abc"), int(torch.randint(99, ()))
         mix.go_on_from(places)
         seen += [mix[index] for index in range(count)]
         places = places_after(mix.places, count)

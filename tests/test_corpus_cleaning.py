@@ -12,7 +12,7 @@ from cli import UserError
 from corpus.cleaning import RoundTrip
 from corpus.finetuning import load_finetuning
 from corpus.reader import Reader
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -101,8 +101,8 @@ def test_a_tokenizer_that_loses_the_text_is_refused():
         load_finetuning([str(path)], tokenizer, 64, 0, "utf-8", False)
     with pytest.raises(UserError, match="loses text"):
         list(
-            Reader(round_trip=RoundTrip(tokenizer)).pairs(
-                save("b.json", lines([{"q": "q", "chosen": "a", "rejected": "山"}]))
+            Reader(round_trip=RoundTrip(tokenizer)).conversations(
+                save("b.json", lines([{"q": "q", "chosen": "a", "rejected": "山"}])), pairs=True
             )
         )
 

@@ -15,15 +15,14 @@ from test_corpus_reader import lines, save
 import sft
 from cli import UserError
 from corpus.examples import MAX_SEQ_LEN, Examples
-from corpus.finetuning import load_finetuning, show_conversations
+from corpus.finetuning import load_finetuning
 from corpus.mixing import places_after
 from corpus.packing import pack
-from corpus.pairs import load_pairs, show_pairs
 from corpus.reader import Reader
 from corpus.rows import IGNORE
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS
-from tokenizer.chat_format import Message, encode_chat, encode_prompt
-from tokenizer.codec import load_tokenizer
+from tokenizer.chat_format import Message
+from tokenizer.load import load_tokenizer
 from tokenizer.train import train_tokenizer
 
 WORDS = ["羊驼", "吃草", "山上", " llama", " hill", " eats", "\n", "7"]
@@ -86,7 +85,7 @@ def test_packing_places_each_item_once_and_overfills_no_row(seed):
 def test_packed_rows_hold_exactly_the_conversations_encoded_alone(tokenizer):
     chats = random_chats(300) + random_chats(300)[:150]  # repeated records are kept
     data, expected = load(chats, tokenizer, 128), []
-    for ids, mask in (encode_chat(tokenizer, messages) for messages in chats):
+    for ids, mask in (tokenizer.encode_chat(messages) for messages in chats):
         targets = [token if is_trained else IGNORE for token, is_trained in zip(ids, mask, strict=True)]
         expected.append((tuple(ids[:-1]), tuple(targets[1:])))
     train, held = unpack(data.train), unpack(data.validation["held out"])
@@ -99,7 +98,7 @@ def test_packed_rows_hold_exactly_the_conversations_encoded_alone(tokenizer):
 def test_a_one_token_answer_has_two_targets_and_follows_the_chat_prompt(tokenizer):
     rows = load([chat("羊驼", "7")], tokenizer).train
     assert trained(rows) == [[*tokenizer.encode("7"), tokenizer.eos_id]]
-    assert list(unpack(rows)[0][0][:-1]) == encode_prompt(tokenizer, chat("羊驼"))
+    assert list(unpack(rows)[0][0][:-1]) == tokenizer.encode_chat(chat("羊驼"), ask=True)[0]
 
 
 def test_only_the_assistant_is_trained_and_typed_markers_stay_text(tokenizer):
@@ -155,7 +154,7 @@ def test_a_row_is_traced_to_its_lines(tokenizer):
     chats = random_chats(50)
     rows = load(chats, tokenizer, 128).train
     numbers = re.findall(r"chats.jsonl, line (\d+)", rows.locate(3))
-    ids = [token for line in numbers for token in encode_chat(tokenizer, chats[int(line) - 1])[0][:-1]]
+    ids = [token for line in numbers for token in tokenizer.encode_chat(chats[int(line) - 1])[0][:-1]]
     assert ids and rows[3].inputs[: len(ids)].tolist() == ids
 
 
@@ -193,7 +192,7 @@ def test_a_damaged_cache_is_named(tokenizer):
 
 def test_show_marks_what_is_masked_and_trained(tokenizer):
     Path("pairs.csv").write_text("prompt,answer\nhi,007\nunseen,b\n")
-    shown = show_conversations(["pairs.csv"], tokenizer, 64, 1, "utf-8", False).splitlines()
+    shown = Examples(["pairs.csv"], tokenizer, 64).show(1).splitlines()
     assert shown[0].startswith("pairs.csv, line 2")
     assert shown[1:3] == ["  masked   <|user|> 'hi' <|assistant|>", "  trained  '007' </s>"]
     assert "unseen" not in "".join(shown)
@@ -213,7 +212,7 @@ def test_exactly_the_answers_not_marked_are_trained(tokenizer, seed):
     assert trained(rows) == [
         [token for text in answers for token in (*tokenizer.encode(text), tokenizer.eos_id)]
     ]
-    assert list(unpack(rows)[0][0]) == encode_chat(tokenizer, messages)[0][:-1]
+    assert list(unpack(rows)[0][0]) == tokenizer.encode_chat(messages)[0][:-1]
 
 
 def test_validation_files_are_all_that_is_held_out_and_never_leak(tokenizer):
@@ -221,7 +220,7 @@ def test_validation_files_are_all_that_is_held_out_and_never_leak(tokenizer):
         Path(name).write_text("q,a\n" + "".join(f"7,{number}\n" for number in numbers))
 
     def split(*files):
-        return load_finetuning(["*.csv"], tokenizer, 64, 0, "utf-8", False, val_files=files)
+        return load_finetuning(["*.csv"], tokenizer, 64, 0, "utf-8", False, val_data=files)
 
     def answers(rows):
         return sorted(int(tokenizer.decode(ids)) for ids in trained(rows))
@@ -290,7 +289,11 @@ def test_advice_names_only_flags_that_the_script_has(script, method, capsys):
         Path(name).write_text(content)
         for reader in (Reader(), Reader(text_field="typo", prompt_field="typo")):
             with pytest.raises(UserError, match="_field") as refusal:
-                list(getattr(reader, method)(Path(name)))
+                list(
+                    reader.conversations(Path(name), method == "pairs")
+                    if method != "documents"
+                    else reader.documents(Path(name))
+                )
             assert set(re.findall(r"--\w+", str(refusal.value))) <= offered
 
 
@@ -300,9 +303,9 @@ def summaries(tokenizer, answers, prompt="7"):
     Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
     return [
         "\n".join(load_finetuning(["a.jsonl"], tokenizer, 128, 0, "utf-8", False).summary),
-        "\n".join(load_pairs(["a.jsonl"], [], tokenizer, 128, 0, Reader())[0].summary),
-        show_conversations(["a.jsonl"], tokenizer, 128, 999, "utf-8", False),
-        show_pairs(["a.jsonl"], tokenizer, 128, 999, Reader()),
+        "\n".join(load_finetuning(["a.jsonl"], tokenizer, 128, pairs=True).summary),
+        Examples(["a.jsonl"], tokenizer, 128).show(999),
+        Examples(["a.jsonl"], tokenizer, 128, pairs=True).show(999),
     ]
 
 
@@ -324,9 +327,7 @@ def write(name, numbers, answer="7"):
 
 
 def load_either(kind, files, tokenizer, length=32, val_files=(), **options):
-    if kind == "pairs":
-        return load_pairs(files, val_files, tokenizer, length, 0, Reader(), **options)[0]
-    return load_finetuning(files, tokenizer, length, 0, "utf-8", False, val_files=val_files, **options)
+    return load_finetuning(files, tokenizer, length, val_data=val_files, pairs=kind == "pairs", **options)
 
 
 def prompts(rows):
@@ -344,7 +345,7 @@ either = pytest.mark.parametrize("kind", ["conversations", "pairs"])
 @either
 def test_entries_are_mixed_at_their_weights_and_a_small_one_is_spared(tokenizer, kind):
     files = [write("big.jsonl", range(400)), write("own.jsonl", [*range(1000, 1099)] * 2)]
-    data = load_either(kind, files, tokenizer, weights=[1, 3])
+    data = load_either(kind, files, tokenizer, data_weights=[1, 3])
     read = Counter(data.train.locate(index).split(",")[0] for index in range(200))
     assert read == {"big.jsonl": 50, "own.jsonl": 150}
     big, own = data.train.sources.values()
@@ -359,7 +360,9 @@ def test_entries_are_mixed_at_their_weights_and_a_small_one_is_spared(tokenizer,
 @either
 def test_an_entry_keeps_its_place_when_another_joins_it(tokenizer, kind):
     first = load_either(kind, [write("a.jsonl", range(200))], tokenizer).train
-    mix = load_either(kind, [write("b.jsonl", range(500, 520)), "a.jsonl"], tokenizer, weights=[1, 1]).train
+    mix = load_either(
+        kind, [write("b.jsonl", range(500, 520)), "a.jsonl"], tokenizer, data_weights=[1, 1]
+    ).train
     mix.go_on_from(places_after(first.places, 7))
     read = [mix.locate(index) for index in range(20)]
     assert [place for place in read if place.startswith("a")] == [first.locate(7 + at) for at in range(10)]
@@ -377,10 +380,12 @@ def test_what_one_entry_trains_on_is_not_held_out_of_another(tokenizer, kind):
 
 def test_every_pair_has_one_reference_score_whatever_the_weights(tokenizer):
     files = [write("a.jsonl", range(30)), write("b.jsonl", range(30, 50), answer="77")]
-    mix = load_either("pairs", files, tokenizer, weights=[1, 9]).train
-    for row in map(mix.unmixed.__getitem__, range(len(mix.unmixed))):
-        mix.reference[row.numbers] += row.inputs.sum()
-    assert mix.reference.shape == (50, 2) and mix.reference.all()
+    mix = load_either("pairs", files, tokenizer, data_weights=[1, 9]).train
+    for source in mix.sources.values():
+        for row in map(source.__getitem__, range(len(source))):
+            source.reference[row.numbers] += row.inputs.sum()
+    scores = np.concatenate([source.reference for source in mix.sources.values()])
+    assert scores.shape == (50, 2) and scores.all()
     assert all((mix[index].reference == mix[index].inputs.sum()).all() for index in range(60))
 
 
@@ -391,7 +396,7 @@ def test_entries_that_cannot_be_mixed_are_refused(tokenizer, kind):
         with pytest.raises(UserError, match="a.jsonl twice.*--data_weights"):
             load_either(kind, files, tokenizer)
     with pytest.raises(UserError, match="--data_weights needs 1 numbers above 0"):
-        load_either(kind, ["d"], tokenizer, weights=[1, 2])
+        load_either(kind, ["d"], tokenizer, data_weights=[1, 2])
     with pytest.raises(UserError, match="empty.jsonl: no .* is left"):
         load_either(kind, ["d", write("empty.jsonl", [])], tokenizer)
 

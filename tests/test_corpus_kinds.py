@@ -21,6 +21,7 @@ from cli import UserError
 from corpus.files import find_files
 from corpus.reader import Reader
 from corpus.records import Context
+from corpus.tables import Header
 
 
 def user(text="q", **more):
@@ -40,7 +41,7 @@ def spell(messages):
 def read(source, **options):
     reader = Reader(**options)
     path = source if isinstance(source, Path) else save("a.jsonl", lines([source]))
-    return [spell(messages) for _, messages in reader.conversations(path)], "\n".join(reader.summary())
+    return [spell(messages) for _, (messages,) in reader.conversations(path)], "\n".join(reader.summary())
 
 
 RETRY, TWO = "u:q (a:bad) u:again a:a", "u:p a:b u:q a:a"
@@ -200,7 +201,7 @@ def test_a_named_list_of_lines_is_one_document():
 @pytest.mark.parametrize(("record", "expected"), PREFERENCES + [(record, RETRY) for record in OWN_ANSWERS])
 def test_a_pair_differs_in_the_one_answer_that_is_trained(record, expected):
     for path in saved_every_way(record):
-        ((_, chosen, rejected),) = Reader().pairs(path)
+        ((_, (chosen, rejected)),) = Reader().conversations(path, pairs=True)
         assert (spell(chosen), spell(rejected)) == (expected, expected[:-1] + "r"), path
 
 
@@ -208,8 +209,8 @@ def test_a_pair_differs_in_the_one_answer_that_is_trained(record, expected):
 def test_a_pair_is_read_once_its_advice_is_followed(field):
     for path in saved_every_way({field: BEFORE, "chosen": "a", "rejected": "r"}):
         with pytest.raises(UserError, match="no prompt.*--prompt_field"):
-            list(Reader().pairs(path))
-        ((_, chosen, _),) = Reader(prompt_field=field).pairs(path)
+            list(Reader().conversations(path, pairs=True))
+        ((_, (chosen, _)),) = Reader(prompt_field=field).conversations(path, pairs=True)
         assert spell(chosen) == RETRY
 
 
@@ -224,7 +225,7 @@ def test_a_pair_is_read_once_its_advice_is_followed(field):
 )
 def test_a_useless_pair_is_counted_once(chosen, rejected, reason):
     reader, path = Reader(), save("a.jsonl", lines([{"prompt": "q", "chosen": chosen, "rejected": rejected}]))
-    assert not list(reader.pairs(path)) and reader.counts == {f"dropped: {reason}": 1}
+    assert not list(reader.conversations(path, pairs=True)) and reader.counts == {f"dropped: {reason}": 1}
 
 
 def test_answers_that_may_call_a_tool_which_is_left_out_are_dropped():
@@ -234,10 +235,13 @@ def test_answers_that_may_call_a_tool_which_is_left_out_are_dropped():
     for more in ({"tools": tools}, {"Tools": json.dumps(tools)}, within):
         for path in saved_every_way(pair | more):
             reader = Reader()
-            assert not list(reader.pairs(path)) and not read(path)[0]
+            assert not list(reader.conversations(path, pairs=True)) and not read(path)[0]
             assert reader.counts == {"dropped: a tool call, an image or an unknown role": 1}
     for nothing in ("", "[]", None, "a hammer"):
-        assert len(list(Reader().pairs(save("a.jsonl", lines([pair | {"tools": nothing}]))))) == 1
+        assert (
+            len(list(Reader().conversations(save("a.jsonl", lines([pair | {"tools": nothing}])), pairs=True)))
+            == 1
+        )
     call = {"messages": [user(), bot(), user(), bot("count()", role="function_call")], "tools": tools}
     assert read(call)[0] == ["u:q a:a"]
 
@@ -248,13 +252,13 @@ def test_ranked_answers_in_one_list_are_refused_with_advice_that_fits():
         with pytest.raises(
             UserError, match="several answers in one list.*better answer in a field named chosen"
         ):
-            list(Reader().pairs(path))
+            list(Reader().conversations(path, pairs=True))
 
 
 @pytest.mark.parametrize("more", [{}, {"rejected": False}])
 def test_pairs_are_not_made_of_other_records(more):
     with pytest.raises(UserError, match="line 1: not a preference pair .fields found: prompt, answer"):
-        list(Reader().pairs(save("a.jsonl", lines([RECORDS[0] | more]))))
+        list(Reader().conversations(save("a.jsonl", lines([RECORDS[0] | more])), pairs=True))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -277,13 +281,14 @@ import sys
 from pathlib import Path
 from cli import UserError
 from corpus.reader import Reader
+from corpus.tables import Header
 
 path = Path(sys.argv[1])
 clean = path.read_bytes()
 for at in range(len(clean)):
     path.write_bytes(clean[:at] + bytes([clean[at] ^ 1 << at % 8]) + clean[at + 1 :])
     try:
-        print(len(list(Reader().records(path))))
+        print(len(list(Reader().records(path, Header([], "")))))
     except UserError as error:
         print("refused" if str(error).startswith(f"{path}: not a readable arrow file") else error)
 """
@@ -340,7 +345,7 @@ def test_a_far_cell_that_is_only_formatted_adds_nothing_to_a_sheet(corner):
     book.active[corner].number_format = "0.00"
     book.save("a.xlsx")
     # With no header, the sheet is read only if it has exactly as many columns as are given.
-    found = Reader().records(Path("a.xlsx"), [{"prompt"}], ["prompt", "answer"])
+    found = Reader().records(Path("a.xlsx"), Header([{"prompt"}], "", ["prompt", "answer"]))
     assert [record for _, record in found] == RECORDS
 
 
@@ -356,7 +361,7 @@ def test_a_workbook_keeps_cells_as_text_and_names_the_sheets_left_out():
     book.save("a.xlsx")
     reader = Reader()
     found = list(reader.conversations(Path("a.xlsx")))
-    assert [(prompt.content, answer.content) for _, (prompt, answer) in found] == [*PAIRS, ("12", "0.5")]
+    assert [(prompt.content, answer.content) for _, [(prompt, answer)] in found] == [*PAIRS, ("12", "0.5")]
     assert str(found[-1][0]) == "a.xlsx, sheet data, line 9"
     assert reader.notes() == ["sheets not used: 'about' (1), 'old' (1)", "fields not used: '(no name)' (1)"]
     with pytest.raises(UserError, match="b.xlsx: not a readable xlsx file"):

@@ -25,7 +25,7 @@ def test_a_title_that_spells_a_field_is_not_the_header(title):
 @pytest.mark.parametrize("fields", ["prompt output", "question answer", "question response"])
 def test_a_passage_beside_the_prompt_is_kept(fields, passage):
     record = dict(zip(fields.split(), ("Who?", "Bob"), strict=True)) | {passage: "Bob ran."}
-    ((_, messages),) = Reader().conversations(write("pairs.jsonl", json.dumps(record)))
+    ((_, (messages,)),) = Reader().conversations(write("pairs.jsonl", json.dumps(record)))
     assert messages == [("user", "Who?\nBob ran."), ("assistant", "Bob")]
 
 

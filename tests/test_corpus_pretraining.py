@@ -10,7 +10,7 @@ import pytest
 from cli import UserError
 from corpus import shards
 from corpus.mixing import shuffled
-from corpus.prepare import Recipe, prepare
+from corpus.prepare import ShardSettings, prepare
 from corpus.pretraining import count_tokens, load_pretraining
 from corpus.rows import IGNORE
 from tokenizer.train import train_tokenizer
@@ -32,7 +32,7 @@ def make(folder, languages, model):
     files = [Path(f"{language}.json") for language in languages]
     for path in files:
         path.write_text(json.dumps(TEXTS[path.stem]))
-    prepare(files, Path(folder), Recipe(tokenizer=model), workers=1)
+    prepare(files, Path(folder), ShardSettings(tokenizer=model, workers=1))
     return Path(folder)
 
 
@@ -136,10 +136,12 @@ def test_damaged_shards_are_refused_by_name(model):
     folder = make("zh", ["zh"], model)
     shard, before = folder / "train_00000.bin", load(folder)
     content = shard.read_bytes()
-    shard.write_bytes(content[:100] + (320).to_bytes(2, "little") + content[102:])
+    shard.write_bytes(content[:100] + (319).to_bytes(2, "little") + content[102:])
     assert load(folder).fingerprint != before.fingerprint
-    with pytest.raises(UserError, match="train_00000.bin, token 50: id 320 is beyond"):
-        inputs(before.train, range(len(before.train)))
+    shard.write_bytes(content[:100] + (320).to_bytes(2, "little") + content[102:])
+    for read in (lambda: load(folder), lambda: inputs(before.train, range(len(before.train)))):
+        with pytest.raises(UserError, match="train_00000.bin, token 50: id 320 is beyond"):
+            read()
     shard.write_bytes(content[:10])
     with pytest.raises(UserError, match="train_00000.bin has 10 bytes"):
         load(folder)
@@ -198,7 +200,6 @@ def test_of_bare_splits_val_is_held_out_and_test_is_not_read(model):
     assert set(data.validation["nano"][0].targets) <= {20, IGNORE}
     begun = load_pretraining([folder], None, model, 16, 0, version=1)[0]
     assert begun.summary == ["nano: 5,940 tokens for training, 60 for validation"]
-    assert count_tokens([folder], version=1) == 5940
 
 
 def test_reading_through_a_large_file_leaves_none_of_it_mapped(model):
@@ -214,7 +215,7 @@ def test_reading_through_a_large_file_leaves_none_of_it_mapped(model):
 @pytest.mark.parametrize(("vocab_size", "width"), [(65_536, 2), (65_537, 4)])
 def test_the_highest_id_survives_a_shard(vocab_size, width):
     path = Path("train_00000.bin")
-    tokenizer = SimpleNamespace(vocab_size=vocab_size, eos_id=1, add_bos=False)
+    tokenizer = SimpleNamespace(vocab_size=vocab_size, eos_id=1, bos=[])
     writer = shards.ShardWriter(Path(), "train", tokenizer)
     writer.add("a document", [vocab_size - 1])
     assert writer.finish() == {path.name: 2} and path.stat().st_size == 2 * width

@@ -13,6 +13,7 @@ import pytest
 from cli import UserError
 from corpus.files import find_files, find_splits
 from corpus.reader import Reader
+from corpus.tables import Header
 
 PAIRS = [("你好，世界", 'a, b; "c"\tand\n\nmore'), ("NA", "007"), ("null", "1.50"), ("𠮷 🦙", "None")]
 RECORDS = [{"prompt": prompt, "answer": answer} for prompt, answer in PAIRS]
@@ -47,7 +48,9 @@ def documents(path, **options):
 
 
 def pairs(path, **options):
-    return [tuple(message.content for message in chat) for _, chat in Reader(**options).conversations(path)]
+    return [
+        tuple(message.content for message in chat) for _, (chat,) in Reader(**options).conversations(path)
+    ]
 
 
 CLEAN = {
@@ -149,7 +152,7 @@ def test_spaces_typed_after_separators_are_not_text():
 def test_a_table_without_a_header_takes_the_given_columns():
     columns = ["question", "a", "b", "answer"]
     path = save("mmlu.csv", '"Two\nlines, really?",1,None,B\nq,x,y,A\n')
-    found = list(Reader().records(path, [set(columns)], columns))
+    found = list(Reader().records(path, Header([set(columns)], "", columns)))
     assert [list(record.values()) for _, record in found] == [
         ["Two\nlines, really?", "1", "None", "B"],
         ["q", "x", "y", "A"],

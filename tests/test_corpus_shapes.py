@@ -13,7 +13,9 @@ TWO = [*ONE, ("user", "q"), ("assistant", "a")]
 def read(kind, record):
     path, reader = Path("records.json"), Reader()
     path.write_text(json.dumps([record]))
-    return [item for _, item in getattr(reader, kind)(path)], reader.counts
+    return [
+        item if kind == "documents" else item[0] for _, item in getattr(reader, kind)(path)
+    ], reader.counts
 
 
 def turns(messages):

@@ -132,7 +132,7 @@ def test_a_model_named_as_the_tokenizer_is_kept_in_the_next_command(toy, capsys)
 @pytest.mark.parametrize("flag", ["--vocab_size", "--workers", "--min_chars"])
 @pytest.mark.parametrize("value", [-1, 2_000_000_000])
 def test_an_absurd_number_is_refused_before_any_file_is_read(flag, value):
-    with pytest.raises(SystemExit, match=f"{flag} must be at least . and at most 1,0.*, not {value}"):
+    with pytest.raises(SystemExit, match=f"{flag} must be a .*, up to 1,0.*, not {value}"):
         process("missing.txt", flag, value)
 
 

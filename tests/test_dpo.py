@@ -17,10 +17,10 @@ from scripts import ROOT, call
 from toys import assert_identical, assert_same_up_to_rounding, events, series
 
 import dpo
-from corpus.pairs import load_pairs, pack_pairs
-from corpus.reader import Reader
+from corpus.finetuning import load_finetuning
+from corpus.packing import pack_pairs
 from corpus.rows import IGNORE
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 SAMPLE = ROOT / "data/sample/pairs.jsonl"
@@ -51,7 +51,7 @@ def write(name, records):
 
 def load(toy, records, length=64):
     files = [write("pairs.jsonl", records)]
-    return load_pairs(files, (), load_tokenizer(toy.base / "final"), length, 0, Reader())[0]
+    return load_finetuning(files, load_tokenizer(toy.base / "final"), length, pairs=True)
 
 
 def turn(role, content):
@@ -144,7 +144,7 @@ def test_a_stopped_lora_run_resumes_exactly_and_scores_no_reference_again(toy, m
     whole = train(toy, "whole", *LORA, steps=4)
     with inject(sigterm=[1]), pytest.raises(SystemExit):
         train(toy, "cut", *LORA, steps=4)
-    monkeypatch.setattr("training.reference._score_split", lambda *_: pytest.fail("scored again"))
+    monkeypatch.setattr("training.pairs._score_split", lambda *_: pytest.fail("scored again"))
     call("dpo", "--resume", "--out_dir", "cut")
     assert_identical(whole, "cut")
 

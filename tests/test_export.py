@@ -16,10 +16,10 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from inference.opening import open_model
-from tokenizer.chat_format import Message, encode_chat
+from tokenizer.chat_format import Message
 from training.locate import find_model
 from training.lora import add_lora
-from training.weights import save_model, write_lora_base, write_tensors
+from training.weights import save_model, weights_fingerprint, write_lora_base, write_tensors
 
 
 def test_widths_that_q8_0_cannot_hold_stay_in_f16():
@@ -117,7 +117,7 @@ def test_a_lora_checkpoint_is_exported_merged():
         torch.nn.init.normal_(weight, 0, 0.1)
     shutil.copytree("model", "lora", ignore=shutil.ignore_patterns("*.safetensors"))
     write_tensors(Path("lora"), "adapter", adapters.items())
-    write_lora_base(Path("lora"), Path("model"))
+    write_lora_base(Path("lora"), Path("model"), weights_fingerprint(Path("model")))
     export("--out", "stock", model="lora")
     shutil.rmtree("model")
     ids = torch.randint(ours.vocab_size, (1, 128))
@@ -289,7 +289,7 @@ def test_a_pth_keeps_its_logits_and_its_chat_format(prefix, kv_width):
     theirs = AutoTokenizer.from_pretrained("stock").apply_chat_template(
         [turn._asdict() for turn in turns], return_dict=True
     )
-    assert encode_chat(ours, turns)[0] == theirs["input_ids"] == expected
+    assert ours.encode_chat(turns)[0] == theirs["input_ids"] == expected
 
 
 class MakesAFolder:
@@ -300,14 +300,14 @@ class MakesAFolder:
 @pytest.mark.parametrize(
     ("change", "heads", "message"),
     [
-        ({"norm.weight": MakesAFolder()}, 4, "other than tensors"),
+        ({"norm.weight": MakesAFolder()}, 4, "more than tensors"),
         ({"iter_num": 3}, 4, "not a bare state dict"),
         ({"norm.weight": torch.full((32,), torch.nan)}, 4, "NaN"),
         ({"layers.0.attention.wq.bias": torch.ones(32)}, 4, "does not implement"),
         ({"layers.1.attention.wq.weight": torch.ones(3, 5)}, 4, "q_proj"),
         ({"tok_embeddings.weight": torch.ones(3)}, 4, "not a baby-llama2-chinese"),
         ({}, 5, "--n_heads 5"),
-        ({}, 0, "--n_heads 0"),
+        ({}, 0, "--n_heads must be a positive"),
     ],
 )
 def test_a_wrong_pth_is_refused_and_never_run(change, heads, message):

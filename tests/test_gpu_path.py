@@ -120,7 +120,7 @@ def test_generation_and_scoring_do_not_use_cudnn_attention(monkeypatch):
         return attend(*args, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
-    for _ in Generator(network, 101, Sampling()).generate([1, 2, 3], 2, []):
+    for _ in Generator(network, 101, Sampling(temperature=0)).generate([1, 2, 3], 2, []):
         assert torch.backends.cuda.cudnn_sdp_enabled()  # the caller's own code is left alone
     summed_loss(network, [1, 2, 3], [False, True, True])
     assert allowed == [False] * 3 * network.config.num_hidden_layers

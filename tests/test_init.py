@@ -7,8 +7,8 @@ from toys import CPU, assert_identical, final_weights, log, toy_config, toy_stat
 
 import model
 from cli import UserError
+from inference.opening import load_model
 from training.init import starting_values
-from training.weights import load_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 

@@ -13,10 +13,10 @@ from toys import CPU, final_weights, run_config, series, started, toy_config, tr
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from cli import UserError
+from inference.opening import load_model
 from training.config import Plan
 from training.locate import find_model
 from training.recipe import Recipe
-from training.weights import load_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -83,7 +83,7 @@ def test_lora_checkpoints_hold_adapters_and_final_is_the_merged_model(toy, dtype
 @pytest.mark.real_data
 def test_lora_on_a_published_model_lowers_held_out_loss(real_data):
     from corpus.finetuning import load_finetuning
-    from tokenizer.codec import load_tokenizer
+    from tokenizer.load import load_tokenizer
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     pairs = json.loads((real_data / "sft/alpaca_en_0-3252.json").read_bytes())

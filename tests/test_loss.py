@@ -1,28 +1,28 @@
 """The chunked losses, against the full logits."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from toys import AnswerRows
 
 import training.loss
-from training.batches import collate
-from training.loss import Chunking, chunked_cross_entropy, token_log_probs
+from training.batches import MicroBatch, collate
+from training.loss import cross_entropy_sum, token_log_probs
 
 ROWS = AnswerRows([5, 32, 1, 0, 9, 2, 20, 3])
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_chunked_loss_matches_plain_cross_entropy(seed):
+def test_chunked_loss_matches_plain_cross_entropy(seed, monkeypatch):
     torch.manual_seed(seed)
     hidden, weight = torch.randn(3, 20, 16, requires_grad=True), torch.randn(53, 16, requires_grad=True)
     where = torch.randperm(60)[: (0, 1, 60, 7, 33, 59, 12, 45)[seed]].sort().values
     targets = torch.randint(53, where.shape)
     plain = F.cross_entropy((hidden @ weight.T).flatten(0, 1)[where], targets, reduction="sum")
-    method = Chunking(torch.float32, *(int(torch.randint(1, most, ())) for most in (70, 900)))
-    loss = functools.partial(chunked_cross_entropy, where=where, targets=targets, method=method)
+    monkeypatch.setattr(
+        "training.loss.CHUNKING", {"cpu": [int(torch.randint(1, most, ())) for most in (70, 900)]}
+    )
+    loss = cross_entropy_sum(MicroBatch(None, None, where, targets))
     ours = loss(hidden, weight)
     torch.testing.assert_close(ours.float(), plain)
     expected = torch.autograd.grad(plain * 0.5, (hidden, weight))
@@ -54,7 +54,8 @@ def test_early_gradients_carry_the_fp16_loss_scale():
         torch.zeros(2001, 16, requires_grad=True),
         torch.arange(8),
     )
-    loss = chunked_cross_entropy(hidden, weight, targets, targets, Chunking(torch.float16, 256, 2**20))
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy_sum(MicroBatch(None, None, targets, targets))(hidden, weight)
     (loss * 2**16 / 1e6).backward()
     expected = hidden[0].sum(0) / 2001 * 2**16 / 1e6
     assert (weight.grad[100] - expected).norm() < 0.01 * expected.norm()

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS
 from runtime.curves import read_metrics
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 

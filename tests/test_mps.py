@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from stand_in import DEVICE, stand_in
@@ -11,19 +12,22 @@ import dpo
 import pretrain
 import sft
 from cli import UserError
+from corpus.packing import PairRow
 from runtime.memory import count_memory, planned_peak
 from runtime.plan import choose_plan
 from training import devices, step
 from training.batches import collate
 from training.config import Plan, Recipe
 from training.loss import CHUNKING
-from training.pairs import collate_pairs, made_up_pair
+from training.pairs import collate_pairs
 
 MPS = torch.device("mps")
+ANSWERS, POSITIONS = np.indices((2, 32))
+PAIR = PairRow(0 * POSITIONS, 0 * POSITIONS, POSITIONS, ANSWERS, np.arange(1), np.zeros((1, 2)))
 SCRIPTS = {  # the step, a micro-batch and any adapters' rank
     "pretrain": (pretrain.forward_backward, collate([toy_data().train[0]] * 2), None),
     "sft": (sft.forward_backward, collate([toy_data(packed=True).train[0]] * 2), 4),
-    "dpo": (partial(dpo.forward_backward, beta=0.1), collate_pairs([made_up_pair(32)] * 2), None),
+    "dpo": (partial(dpo.forward_backward, beta=0.1), collate_pairs([PAIR] * 2), None),
 }
 
 

@@ -13,10 +13,10 @@ from scripts import call
 from toys import CPU, AnswerRows, assert_identical, checkpoints, events, log, series, toy_state
 
 import sft
+from inference.opening import load_model
 from runtime import nan_guard
 from runtime.checkpoints import Progress
 from training.step import Update
-from training.weights import load_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])

@@ -1,6 +1,5 @@
 """An objective's name is only a label, and a script's loop is ordinary PyTorch."""
 
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -46,7 +45,7 @@ def test_a_batch_may_grow_during_a_run(toy, monkeypatch):
     train = pretrain.train
 
     def doubled(run):
-        run.state.config = replace(run.state.config, recipe=replace(run.recipe, total_batch_size=8))
+        run.recipe.total_batch_size = 8
         train(run)
         assert run.position == 16
 

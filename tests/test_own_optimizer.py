@@ -19,12 +19,11 @@ from scripts import call
 from toys import CPU, assert_identical, events, final_weights, series
 
 import pretrain
-from cli import UserError
+from cli import UserError, flag
 from corpus import pretraining
 from runtime.state_dicts import flatten, read_state
 from storage import write_json
 from training.optimizer import OPTIMIZERS
-from training.settings import flag
 from training.weights import write_tensors
 
 pytestmark = pytest.mark.usefixtures("no_curves")

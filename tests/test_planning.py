@@ -104,9 +104,9 @@ class Decided(Exception):
 @pytest.fixture
 def plenty(toy, monkeypatch):
     """A corpus that seems to have 40B tokens of a vocabulary of 32,000."""
-    tokenizer = SimpleNamespace(vocab_size=32_000, with_stage=lambda can_chat: None)
+    tokenizer = SimpleNamespace(vocab_size=32_000, fingerprint="")
 
-    def load(folders, weights, named, length, seed, **_):
+    def load(folders, weights, named, length, seed, version):
         rows = assumed_data(made_up_row(length, packed=False), 4 * 10**10 // length).train
         return Data(rows, {"held out": replace(rows, count=1000)}, "", []), tokenizer
 

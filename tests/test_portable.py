@@ -16,7 +16,7 @@ from toys import SHAPE, assert_identical, checkpoints, events
 
 import cli
 import storage
-from training import lora
+from training.weights import write_lora_base
 
 WINDOWS = sys.platform == "win32"
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -112,10 +112,15 @@ def test_a_checkpoint_that_cannot_be_removed_yet_does_not_end_the_run(toy, monke
 
 
 def test_the_way_to_a_lora_base_reads_on_any_system_and_across_drives(monkeypatch):
-    assert lora.base_link(Path("run/step"), Path("base"))["base"] == "../../base"
+    def link():
+        write_lora_base(Path("run/step"), Path("base"), "")
+        return storage.read_json(Path("run/step/lora.json"))["base"]
+
+    Path("run/step").mkdir(parents=True)
+    assert link() == "../../base"
 
     def no_way(*paths):
         raise ValueError("path is on mount 'C:', start on mount 'D:'")
 
     monkeypatch.setattr(os.path, "relpath", no_way)
-    assert Path(lora.base_link(Path("run/step"), Path("base"))["base"]) == Path("base").resolve()
+    assert Path(link()) == Path("base").resolve()

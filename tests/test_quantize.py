@@ -13,7 +13,7 @@ from scripts import ROOT, call
 from toys import CPU, assert_identical, final_weights, random_model, run_config, series, started
 
 from model import PRESETS
-from tokenizer.codec import load_tokenizer
+from tokenizer.load import load_tokenizer
 from training.config import Plan
 from training.recipe import Recipe
 from training.weights import save_model

@@ -9,8 +9,7 @@ from chat_models import export, random_model
 from safetensors.torch import load_file
 from test_tokenizer import make_tokenizer
 
-from inference.opening import open_folder
-from inference.rounding import round_weight
+from inference.opening import load_model, round_weight
 from training.weights import save_model
 
 TUNED = "model.layers.0.mlp.up_proj.weight"
@@ -36,7 +35,7 @@ def test_an_unchanged_bf16_weight_is_in_f16_what_a_plain_cast_gives():
 @each_dtype
 @pytest.mark.parametrize("share", [0.125, 0.5, 0.875])
 def test_a_value_goes_to_one_of_its_neighbours_with_the_odds_of_its_place(dtype, share, monkeypatch):
-    monkeypatch.setattr("inference.rounding._CHUNK", 10_000)
+    monkeypatch.setattr("inference.opening._CHUNK", 10_000)
     values = every_finite_value(dtype).double().unique()
     normal = torch.minimum(values[:-1].abs(), values[1:].abs()) >= torch.finfo(dtype).tiny
     lower, upper = values[:-1][normal], values[1:][normal]
@@ -60,7 +59,7 @@ def in_gguf():
 
 
 def as_on_a_gpu(dtype):
-    return dict(open_folder(Path("model"), torch.device("cpu"), dtype)[0].named_parameters())
+    return dict(load_model(Path("model"), torch.device("cpu"), dtype).named_parameters())
 
 
 ROUTES = {

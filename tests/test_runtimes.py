@@ -1,5 +1,6 @@
 """llama.cpp and Ollama compute what we do: a model that knows 30 answers gives all 30 in each."""
 
+import copy
 import json
 import os
 import random
@@ -34,11 +35,12 @@ from test_tokenizer import (
 from tokenizers import Regex, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from inference.opening import load_model
 from model import PRESETS, Llama, ModelConfig
-from tokenizer.chat_format import ChatFormat, Message, encode_chat, encode_prompt
-from tokenizer.codec import load_tokenizer
+from tokenizer.chat_format import ChatFormat, Message
+from tokenizer.load import load_tokenizer
 from tokenizer.pieces import PieceTokenizer
-from training.weights import load_model, save_model
+from training.weights import save_model
 
 WORDS = ["你好", "世界", "羊驼", "🦙", " the", " llama", " model", " wool", "\n", "7", "，", ' "', "{{", "。"]
 
@@ -176,7 +178,7 @@ def ask_llama(post, messages):
 
 def check_answers(post, tokenizer):
     for chat in CHATS:
-        assert prompt_ids(post, rows(chat[:-1])) == encode_prompt(tokenizer, chat[:-1])
+        assert prompt_ids(post, rows(chat[:-1])) == tokenizer.encode_chat(chat[:-1], ask=True)[0]
     assert [ask_llama(post, rows(chat[:-1])) for chat in CHATS] == ANSWERS
     parts = [{"role": "user", "content": [{"type": "text", "text": CHATS[0][0].content}]}]
     assert ask_llama(post, parts) == ANSWERS[0]
@@ -220,7 +222,7 @@ def test_ollama_gives_all_thirty_by_the_printed_commands(kind, taught, capsys):
             reply = ask_ollama(post, "my-cria-1", messages)
             shown[chat[-1].content] = reply["message"]["content"]
             assert reply["message"]["content"].removeprefix(" ") == chat[-1].content
-            assert reply["prompt_eval_count"] == len(encode_prompt(model.tokenizer, chat[:-1]))
+            assert reply["prompt_eval_count"] == len(model.tokenizer.encode_chat(chat[:-1], ask=True)[0])
             assert reply["done_reason"] == "stop"
         with pytest.raises(urllib.error.HTTPError) as refusal:
             ask_ollama(post, "my-cria-1", [*rows(CHATS[0]), {"role": "tool", "content": "7"}])
@@ -243,7 +245,7 @@ def test_a_formats_text_stays_text_and_its_bos_comes_once(bos):
         run("ollama create odd -f model.Modelfile")
         assert post("api/show", model="odd")["parameters"].count("stop") == 2
         for turns in (TURNS[:-1], TURNS[1:-1]):
-            ids = encode_prompt(tokenizer, turns)
+            ids = tokenizer.encode_chat(turns, ask=True)[0]
             assert prompt_ids(post_llama, rows(turns)) == ids
             assert ask_ollama(post, "odd", rows(turns), 1)["prompt_eval_count"] == len(ids)
             text = ask_ollama(post, "odd", rows(turns), _debug_render_only=True)["_debug_info"]
@@ -309,14 +311,14 @@ def test_llama_cpp_gives_our_ids_and_all_thirty_through_our_export(kind, taught)
         check_answers(post, tokenizer)
         check_ids(post, tokenizer, 200)
         for turns in (TURNS[:-1], TURNS[1:-1]):
-            assert prompt_ids(post, rows(turns)) == encode_prompt(tokenizer, turns)
+            assert prompt_ids(post, rows(turns)) == tokenizer.encode_chat(turns, ask=True)[0]
         history = []
         for end in (2, 4):
             history.append(chat[end - 2]._asdict())
             reply = post("v1/chat/completions", messages=history, temperature=0)
             history.append(reply["choices"][0]["message"])  # as a client does: with any dummy space
             assert history[-1]["content"].removeprefix(" ") == chat[end - 1].content
-            assert reply["usage"]["total_tokens"] == len(encode_chat(tokenizer, chat[:end])[0])
+            assert reply["usage"]["total_tokens"] == len(tokenizer.encode_chat(chat[:end])[0])
     chat = next(chat for chat in CHATS[20:] if not any("\n" in content for _, content in chat))
     typed = f"{chat[0].content}\n{chat[2].content}\n/exit\n"
     command = [llama("cli"), "-m", "model.gguf", "--temp", "0", "-t", "1"]
@@ -352,19 +354,20 @@ def test_llama_server_gives_all_thirty_from_a_copy_that_transformers_saved(taugh
 @pytest.mark.download
 def test_smollm_reaches_both_with_our_ids_and_a_system_prompt_of_its_own():
     folder = smollm("SmolLM2-135M-Instruct")
-    tokenizer = load_tokenizer(folder).with_system("You are a helpful AI assistant named Cria.")
+    tokenizer = load_tokenizer(folder)
+    tokenizer.set_system("You are a helpful AI assistant named Cria.")
     save_model(Path("model"), load_model(folder, torch.device("cpu"), torch.float16), tokenizer)
     export("--out", "model.gguf")
     question = [Message("user", "What is your name?")]
     with llama_server("-c", "512") as post:
         check_ids(post, tokenizer, 200)
-        assert prompt_ids(post, rows(question)) == encode_prompt(tokenizer, question)
+        assert prompt_ids(post, rows(question)) == tokenizer.encode_chat(question, ask=True)[0]
         reply = post("v1/chat/completions", messages=rows(question), temperature=0, max_tokens=6)
     with ollama() as (post, run):
         run("ollama create cria -f model.Modelfile")
         found = ask_ollama(post, "cria", rows(question), 6)
-    assert found["prompt_eval_count"] == len(encode_prompt(tokenizer, question))
-    prompt = torch.tensor([encode_prompt(tokenizer, question)])
+    assert found["prompt_eval_count"] == len(tokenizer.encode_chat(question, ask=True)[0])
+    prompt = torch.tensor([tokenizer.encode_chat(question, ask=True)[0]])
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     answer = tokenizer.decode(reference.generate(prompt, max_new_tokens=6)[0, prompt.shape[1] :].tolist())
     assert reply["choices"][0]["message"]["content"] == found["message"]["content"] == answer
@@ -407,7 +410,7 @@ def test_llama_cpp_gives_our_ids_with_each_kind_of_tokenizer(kind):
     export("--out", "model.gguf")
     with llama_server() as post:
         check_ids(post, tokenizer, 100)
-        assert prompt_ids(post, rows(TURNS[:-1])) == encode_prompt(tokenizer, TURNS[:-1])
+        assert prompt_ids(post, rows(TURNS[:-1])) == tokenizer.encode_chat(TURNS[:-1], ask=True)[0]
 
 
 def rendered_by_ollama(post, turns):
@@ -422,12 +425,14 @@ def test_both_use_the_default_system_prompt_as_text(published):
     if published:
         Path("saved/chat_template.jinja").write_text(TEMPLATES["zephyr"])
     tokenizer = load_tokenizer(Path("saved"))
-    save_model(Path("model"), random_model(1000, context=512), tokenizer.with_system(SYSTEM))
+    voiced = load_tokenizer(Path("saved"))
+    voiced.set_system(SYSTEM)
+    save_model(Path("model"), random_model(1000, context=512), voiced)
     export("--out", "model.gguf")
     with ollama() as (post, run), llama_server() as post_llama:
         run("ollama create model -f model.Modelfile")
         for given, meant in [(TURNS[1:4], [Message("system", SYSTEM), *TURNS[1:4]]), (TURNS[:4], TURNS[:4])]:
-            ids = encode_prompt(tokenizer, meant)
+            ids = tokenizer.encode_chat(meant, ask=True)[0]
             assert prompt_ids(post_llama, rows(given)) == ids
             assert post_llama("tokenize", content=rendered_by_ollama(post, given))["tokens"] == ids
 
@@ -437,7 +442,9 @@ def test_both_use_the_default_system_prompt_as_text(published):
 def test_a_model_that_is_only_pretrained_continues_the_text_in_both():
     tokenizer = make_tokenizer("ours")
     model = random_model(1000)
-    save_model(Path("model"), model, tokenizer.with_stage(can_chat=False))
+    pretrained = copy.copy(tokenizer)
+    pretrained.can_chat = False
+    save_model(Path("model"), model, pretrained)
     export("--out", "model.gguf")
     text = [Message("user", "The llama")]
     with ollama() as (post, run), llama_server() as post_llama:

@@ -13,6 +13,7 @@ import pretrain
 from model import PRESETS
 from runtime import time_budget
 from runtime.checkpoints import Progress
+from runtime.plan import preset_for_hours
 from training.config import Recipe
 from training.recipe import warmup_stable_decay
 
@@ -94,12 +95,12 @@ def test_any_changes_of_pace_end_within_the_budget_at_the_end_of_a_decay(clock, 
         rates.append(warmup_stable_decay(progress.step, recipe))
         timer.end_update()
         progress.step += 1
-        recipe = timer.aim(recipe, progress)
+        timer.aim(recipe, progress)
     assert clock.now == pytest.approx(3600, rel=0.01) and rates[-1] < 0.02 and max(rates) == 1
 
 
 def test_more_time_buys_a_larger_preset():
     shapes = {name: pretrain.model_config(pretrain.Settings(preset=name), 32_000) for name in PRESETS}
     settings = (pretrain.Settings(hours=hours, dry_run=True, gpu="3090") for hours in (0.001, 1, 100))
-    chosen = [list(PRESETS).index(time_budget.preset_for_hours(one, shapes)[0]) for one in settings]
+    chosen = [list(PRESETS).index(preset_for_hours(one, shapes)[0]) for one in settings]
     assert 0 == chosen[0] < chosen[1] < chosen[2]

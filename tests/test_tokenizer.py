@@ -1,3 +1,4 @@
+import copy
 import io
 import json
 import pickle
@@ -15,8 +16,9 @@ from scripts import ROOT
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from cli import UserError
-from tokenizer.chat_format import Message, encode_chat, encode_prompt
-from tokenizer.codec import load_tokenizer
+from corpus.examples import Examples
+from tokenizer.chat_format import Message
+from tokenizer.load import load_tokenizer
 from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
 
@@ -131,7 +133,7 @@ def test_typed_markers_stay_text_in_workers_too(tokenizer):
     assert ids == tokenizer.encode(text) and not set(ids) & set(tokenizer.controls)
     controls = []
     for content in ("x", text):
-        ids, trained = encode_chat(tokenizer, [Message("user", content), Message("assistant", content)])
+        ids, trained = tokenizer.encode_chat([Message("user", content), Message("assistant", content)])
         controls.append([(i, t) for i, t in zip(ids, trained, strict=True) if i in tokenizer.controls])
         answer = tokenizer.decode([i for i, t in zip(ids, trained, strict=True) if t])
         assert answer == tokenizer.chat.lead + content
@@ -151,9 +153,9 @@ def test_streamed_chunks_join_to_the_one_shot_decoding(tokenizer):
 
 
 def test_only_answers_are_trained_and_the_prompt_is_their_prefix(tokenizer):
-    ids, trained = encode_chat(tokenizer, TURNS)
+    ids, trained = tokenizer.encode_chat(TURNS)
     for turn in (2, 4):
-        prompt = encode_prompt(tokenizer, TURNS[:turn])
+        prompt = tokenizer.encode_chat(TURNS[:turn], ask=True)[0]
         answer = tokenizer.encode(tokenizer.chat.lead + TURNS[turn].content) + tokenizer.chat.stop_ids[:1]
         end = len(prompt) + len(answer)
         assert ids[:end] == prompt + answer and all(trained[len(prompt) : end])
@@ -175,13 +177,15 @@ def test_a_saved_folder_gives_the_same_ids_here_and_in_transformers(tokenizer):
         assert reference.encode(text) == again.encode(text)
         assert reference.decode(again.encode(text)) == text
     for messages in (TURNS, TURNS[1:]):
-        assert template_ids(reference, messages) == encode_chat(again, messages)[0]
-        assert template_ids(reference, messages[:-1], ask=True) == encode_prompt(again, messages[:-1])
+        assert template_ids(reference, messages) == again.encode_chat(messages)[0]
+        assert (
+            template_ids(reference, messages[:-1], ask=True) == again.encode_chat(messages[:-1], ask=True)[0]
+        )
 
 
 def test_a_one_token_answer_has_two_targets():
     tokenizer = make_tokenizer("ours")
-    ids, trained = encode_chat(tokenizer, [Message("user", "q"), Message("assistant", "a")])
+    ids, trained = tokenizer.encode_chat([Message("user", "q"), Message("assistant", "a")])
     assert ids[-2:] == [*tokenizer.encode("a"), tokenizer.eos_id] and trained == [False] * 3 + [True] * 2
 
 
@@ -242,8 +246,8 @@ def test_training_and_saving_need_no_extra():
     code = (
         f"import sys, pathlib; sys.modules.update(dict.fromkeys({blocked}))\n"
         f"sys.path.insert(0, {str(ROOT)!r})\n"
-        "from tokenizer import codec, train\n"
-        "train.train_tokenizer(['a b'], 300).save(pathlib.Path()); codec.load_tokenizer(pathlib.Path())"
+        "from tokenizer import load, train\n"
+        "train.train_tokenizer(['a b'], 300).save(pathlib.Path()); load.load_tokenizer(pathlib.Path())"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
     assert Path("tokenizer.json").exists()
@@ -281,11 +285,13 @@ def test_a_published_template_is_kept(name, keep):
     assert load_tokenizer(Path("saved")).chat == tokenizer.chat
     for other in (reference, AutoTokenizer.from_pretrained("saved")):
         for messages in [TURNS[1:]] if name == "inst" else [TURNS, TURNS[1:]]:
-            assert encode_chat(tokenizer, messages)[0] == template_ids(other, messages)
-            assert encode_prompt(tokenizer, messages[:-1]) == template_ids(other, messages[:-1], ask=True)
+            assert tokenizer.encode_chat(messages)[0] == template_ids(other, messages)
+            assert tokenizer.encode_chat(messages[:-1], ask=True)[0] == template_ids(
+                other, messages[:-1], ask=True
+            )
     if name == "inst":
         with pytest.raises(UserError, match="no 'system' role"):
-            encode_chat(tokenizer, TURNS)
+            tokenizer.encode_chat(TURNS)
 
 
 @pytest.mark.parametrize(
@@ -308,7 +314,7 @@ def test_smollm_keeps_its_own_format():
     tokenizer, reference = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
     assert "named SmolLM" in tokenizer.chat.template
     for messages in (TURNS, TURNS[1:]):
-        assert encode_chat(tokenizer, messages)[0] == template_ids(reference, messages)
+        assert tokenizer.encode_chat(messages)[0] == template_ids(reference, messages)
 
 
 # Jinja, Go's templates, a Modelfile, and the words with which a template is examined.
@@ -316,26 +322,38 @@ SYSTEM = "你是小驼 {{ 7*7 }} {% generation %} {# "
 SYSTEM += '\'"""\nSYSTEM {{ .System }}\\n\\"`\t\r\n\x1b\u2028 Qask Qsys Qsay.'
 
 
+def with_system(tokenizer, *texts):
+    voiced = copy.copy(tokenizer)
+    for text in texts:
+        voiced.set_system(text)
+    return voiced
+
+
+def tokenize_for_tuning(tokenizer, *chats):
+    Path("chats.jsonl").write_text("\n".join(json.dumps([turn._asdict() for turn in chat]) for chat in chats))
+    return list(Examples([], tokenizer, 999).encode(Path("chats.jsonl")))
+
+
 def check_default_system(tokenizer):
-    voiced = tokenizer.with_system("An earlier one " + SYSTEM).with_system(SYSTEM)
-    assert voiced.chat == tokenizer.with_system(SYSTEM).chat and voiced.fingerprint == tokenizer.fingerprint
+    voiced = with_system(tokenizer, "An earlier one " + SYSTEM, SYSTEM)
+    assert voiced.chat == with_system(tokenizer, SYSTEM).chat and voiced.fingerprint == tokenizer.fingerprint
     voiced.save(Path("voiced"))
     again, reference = load_tokenizer(Path("voiced")), AutoTokenizer.from_pretrained("voiced")
     for given, meant in [(TURNS[1:], [Message("system", SYSTEM), *TURNS[1:]]), (TURNS, TURNS)]:
-        assert encode_chat(voiced, given) == encode_chat(again, given) == encode_chat(tokenizer, meant)
+        assert voiced.encode_chat(given) == again.encode_chat(given) == tokenizer.encode_chat(meant)
         rendered = [
             reference.apply_chat_template([turn._asdict() for turn in turns], tokenize=False)
             for turns in (given, meant)
         ]
         assert rendered[0] == rendered[1] and meant[0].content in rendered[0]
-        assert template_ids(reference, given) == encode_chat(voiced, given)[0]
-        again.check_template(given, "here")
+        assert template_ids(reference, given) == voiced.encode_chat(given)[0]
+        assert tokenize_for_tuning(again, given)
 
 
 def test_a_default_system_prompt_is_text_and_gives_way_to_a_conversations_own(tokenizer):
-    before = encode_chat(tokenizer, TURNS[1:])
+    before = tokenizer.encode_chat(TURNS[1:])
     check_default_system(tokenizer)
-    assert encode_chat(tokenizer, TURNS[1:]) == before
+    assert tokenizer.encode_chat(TURNS[1:]) == before
 
 
 @pytest.mark.parametrize("name", ["zephyr", "headers"])
@@ -346,9 +364,9 @@ def test_a_published_template_takes_a_default_system_prompt(name):
 def test_a_system_prompt_that_cannot_stay_text_or_has_no_place_is_refused():
     for text, cause in [("Stop at </s>.", "control token"), ("\udcff", "UTF-8"), (" ", "empty")]:
         with pytest.raises(UserError, match=cause):
-            make_tokenizer("ours").with_system(text)
+            make_tokenizer("ours").set_system(text)
     with pytest.raises(UserError, match="no system message"):
-        load_tokenizer(publish(TEMPLATES["inst"])[0]).with_system("Be brief.")
+        load_tokenizer(publish(TEMPLATES["inst"])[0]).set_system("Be brief.")
 
 
 THINKS = (
@@ -360,16 +378,16 @@ THINKS = (
 
 def test_a_conversation_that_the_template_writes_otherwise_is_refused():
     tokenizer = load_tokenizer(publish(THINKS)[0])
-    for each in (tokenizer, tokenizer.with_system("Be brief.")):
-        each.check_template(TURNS, "line 1")
+    for each in (tokenizer, with_system(tokenizer, "Be brief.")):
+        assert tokenize_for_tuning(each, TURNS)
         with pytest.raises(UserError, match="line 2: .*<think>Hm.*in place of.*<think></think>"):
-            each.check_template([TURNS[1], Message("assistant", "<think>Hm.</think>Yes.")], "line 2")
+            tokenize_for_tuning(each, TURNS, [TURNS[1], Message("assistant", "<think>Hm.</think>Yes.")])
 
 
 def test_a_template_is_given_what_transformers_gives_it():
     template = "{% if tools is not none %}Tools{% endif %}{{ pad_token }}" + TEMPLATES["zephyr"]
     folder, reference = publish(template)
-    assert encode_chat(load_tokenizer(folder), TURNS)[0] == template_ids(reference, TURNS)
+    assert load_tokenizer(folder).encode_chat(TURNS)[0] == template_ids(reference, TURNS)
 
 
 @pytest.mark.parametrize("template", ["", TEMPLATES["zephyr"], TEMPLATES["headers"]])
@@ -377,6 +395,6 @@ def test_any_default_system_prompt_is_read_back_as_it_was_trained(template):
     folder, _ = publish(template, keep="tokenizer.model")
     tokenizer = load_tokenizer(folder)
     for text in filter(str.strip, random_texts(12)):
-        tokenizer.with_system(text).save(Path("voiced"))
-        expected = encode_chat(tokenizer, [Message("system", text), *TURNS[1:]])
-        assert encode_chat(load_tokenizer(Path("voiced")), TURNS[1:]) == expected
+        with_system(tokenizer, text).save(Path("voiced"))
+        expected = tokenizer.encode_chat([Message("system", text), *TURNS[1:]])
+        assert load_tokenizer(Path("voiced")).encode_chat(TURNS[1:]) == expected

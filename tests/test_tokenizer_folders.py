@@ -16,8 +16,8 @@ from test_tokenizer import TEMPLATES, TURNS, make_tokenizer, random_texts, templ
 from transformers import AutoTokenizer
 
 from cli import UserError
-from tokenizer.chat_format import Message, encode_chat
-from tokenizer.codec import load_tokenizer
+from tokenizer.chat_format import Message
+from tokenizer.load import load_tokenizer
 from training.locate import find_model, find_tokenizer
 
 RELEASED = ROOT / "tests/format_1"
@@ -46,7 +46,7 @@ def test_every_name_of_a_model_names_its_tokenizer(name):
         load_tokenizer(find_tokenizer(str(RELEASED / name))),
         load_tokenizer(RELEASED / "tokens"),
     )
-    assert encode_chat(found, TURNS) == encode_chat(expected, TURNS)
+    assert found.encode_chat(TURNS) == expected.encode_chat(TURNS)
 
 
 def test_the_hub_gives_one_copy_of_the_weights_and_none_for_a_tokenizer(monkeypatch):
@@ -55,7 +55,7 @@ def test_the_hub_gives_one_copy_of_the_weights_and_none_for_a_tokenizer(monkeypa
     others = ["checkpoint-500/model.safetensors", "checkpoint-500/config.json", "consolidated.safetensors"]
     taken = []
 
-    def download(name, **patterns):
+    def download(name, revision, **patterns):
         taken.append(list(filter_repo_objects([*small, *weights, *others, "code.py"], **patterns)))
         return "cache"
 
@@ -78,7 +78,7 @@ def test_a_folder_and_the_file_in_it_agree(config, add_bos):
     folder = brought(config)
     whole, file = load_tokenizer(folder), load_tokenizer(folder / "tokenizer.model")
     assert whole.chat == file.chat and whole.add_bos == file.add_bos == add_bos
-    assert encode_chat(whole, TURNS) == encode_chat(file, TURNS)
+    assert whole.encode_chat(TURNS) == file.encode_chat(TURNS)
 
 
 @pytest.mark.real_data
@@ -86,7 +86,7 @@ def test_baby_llamas_folder_gives_the_format_of_its_data(real_data):
     model_bytes = (real_data / "tokenizers/chatglm2.model").read_bytes()
     tokenizer = load_tokenizer(brought({"tokenizer_class": "ChatGLMTokenizer"}, model_bytes))
     question, answer = (tokenizer.encode(turn.content) for turn in TURNS[1:3])
-    assert encode_chat(tokenizer, TURNS[1:3])[0] == [*question, 1, *answer, 2] and not tokenizer.add_bos
+    assert tokenizer.encode_chat(TURNS[1:3])[0] == [*question, 1, *answer, 2] and not tokenizer.add_bos
 
 
 def test_a_file_whose_folder_adds_tokens_opens_from_a_folder_of_its_own():
@@ -110,7 +110,7 @@ def test_a_template_replaced_through_transformers_is_the_one_that_counts():
     reference.save_pretrained("final")
     tokenizer = load_tokenizer(Path("final"))
     assert tokenizer.fingerprint == make_tokenizer("ours").fingerprint
-    assert encode_chat(tokenizer, TURNS)[0] == template_ids(reference, TURNS)
+    assert tokenizer.encode_chat(TURNS)[0] == template_ids(reference, TURNS)
     tokenizer.save(Path("tuned"))
     assert Path("tuned/chat_template.jinja").read_text() == TEMPLATES["zephyr"]
 
@@ -125,7 +125,7 @@ def test_a_tokenizer_model_beside_a_tokenizer_json_is_handed_on():
 
 
 def test_a_gated_repository_keeps_the_hubs_advice(monkeypatch):
-    def download(name, **patterns):
+    def download(name, revision, **patterns):
         raise OSError("Cannot access gated repo. Please log in.")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
@@ -138,7 +138,9 @@ def test_the_stage_is_known_from_a_run_and_travels_without_it():
         tokenizer = load_tokenizer(find_model(str(RELEASED / run)))
         tokenizer.save(Path(run))
         assert tokenizer.can_chat == load_tokenizer(Path(run)).can_chat == can_chat
-    load_tokenizer(Path("pretraining")).with_stage(can_chat=True).save(Path("tuned"))
+    tokenizer = load_tokenizer(Path("pretraining"))
+    tokenizer.can_chat = True
+    tokenizer.save(Path("tuned"))
     assert load_tokenizer(Path("tuned")).can_chat
 
 
@@ -148,7 +150,7 @@ def test_a_copy_that_transformers_saved_gives_our_ids(kind):
     tokenizer.save(Path("final"))
     AutoTokenizer.from_pretrained("final").save_pretrained("copy")
     again = load_tokenizer(Path("copy"))
-    assert encode_chat(again, TURNS) == encode_chat(tokenizer, TURNS) and not again.add_bos
+    assert again.encode_chat(TURNS) == tokenizer.encode_chat(TURNS) and not again.add_bos
     assert again.encode_batch(random_texts(50)) == tokenizer.encode_batch(random_texts(50))
 
 
@@ -161,10 +163,10 @@ def test_tokens_added_through_transformers_are_honoured(special):
         reference.chat_template = reference.chat_template.replace("<|user|>", "<new>")
     reference.save_pretrained("final")
     tokenizer, turns = load_tokenizer(Path("final")), [Message("user", "a" if special else "a<new>")]
-    ids = encode_chat(tokenizer, turns)[0]
+    ids = tokenizer.encode_chat(turns)[0]
     assert tokenizer.vocab_size == 1001 and 1000 in ids and ids == template_ids(reference, turns)
     tokenizer.save(Path("tuned"))
-    assert encode_chat(load_tokenizer(Path("tuned")), turns)[0] == ids
+    assert load_tokenizer(Path("tuned")).encode_chat(turns)[0] == ids
 
 
 def test_added_tokens_with_no_tokenizer_json_are_refused():
@@ -219,7 +221,7 @@ def test_any_value_in_a_settings_file_works_or_gives_one_message(file):
                 refused.add(key)
                 continue
             tokenizer.save(Path("saved"))
-            assert all(0 <= index < tokenizer.vocab_size for index in encode_chat(tokenizer, TURNS[1:])[0])
+            assert all(0 <= index < tokenizer.vocab_size for index in tokenizer.encode_chat(TURNS[1:])[0])
     assert ("eos_token" in refused) == (file == "tokenizer_config.json")
 
 
@@ -231,7 +233,7 @@ def test_imports_point_one_way_and_never_to_torch():
         for path in (ROOT / "tokenizer").glob("*.py")
     }
     graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
-    code = "import sys, tokenizer.codec, training.locate; assert 'torch' not in sys.modules"
+    code = "import sys, tokenizer.load, training.locate; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

@@ -14,7 +14,7 @@ from toys import CPU, random_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from cli import UserError
-from training.weights import load_model
+from inference.opening import load_model
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 

@@ -1,17 +1,17 @@
 """What every tokenizer offers: text to ids and back, its chat format, and saving."""
 
-import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from cli import UserError
 from storage import FORMAT_VERSION
 from tokenizer.chat_format import ChatFormat, Message
-from tokenizer.chat_template import Template, with_default_system, write_template
+from tokenizer.chat_template import with_default_system, write_template
 
 
 class Tokenizer(ABC):
@@ -34,13 +34,14 @@ class Tokenizer(ABC):
         """What precedes a document: BOS if the model expects it, or else the last document's EOS."""
         return self.bos_id if self.add_bos and self.bos_id is not None else self.eos_id
 
-    @abstractmethod
-    def encode(self, text: str) -> list[int]:
-        """Never gives a control id, whatever the text spells."""
+    @property
+    def bos(self) -> list[Any]:
+        """What opens a text: BOS, if the model expects it."""
+        return [self.start_id] if self.add_bos else []
 
     @abstractmethod
-    def encode_after_control(self, text: str) -> list[int]:
-        """Like `encode`, for tokenizers that put a dummy space before a prompt's first text alone."""
+    def encode(self, text: str, after_control: bool = False) -> list[int]:
+        """Never gives a control id. Some tokenizers give no dummy space to a text that follows one."""
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]: ...
@@ -65,38 +66,41 @@ class Tokenizer(ABC):
         if len(text) > len(shown):
             yield text[len(shown) :]
 
-    def with_stage(self, can_chat: bool) -> "Tokenizer":
-        """A copy that says, once saved, whether its model was taught to chat."""
-        other = copy.copy(self)
-        other.can_chat = can_chat
-        return other
+    def encode_chat(self, messages: Sequence[Message], ask: bool = False) -> tuple[list[int], list[bool]]:
+        """A conversation's ids, and which are trained on: each answer, up to and with its end token.
 
-    def with_system(self, text: str) -> "Tokenizer":
-        """A copy whose chat format gives this system prompt to every conversation that has none."""
+        `ask` adds what precedes the next answer.
+        """
+        # Other runtimes encode all the text between two control tokens as one string, so we do too.
+        ids: list[int] = []
+        trained: list[bool] = []
+        given = answer = ""  # between two control tokens, text that is given precedes text that is written
+        for part, written in [*self.chat.parts(messages, ask), (None, False)]:
+            if isinstance(part, str):
+                given, answer = (given, answer + part) if written else (given + part, answer)
+                continue
+            span = self.encode(given + answer, bool(ids)) if given or answer else []
+            # A token that straddles the answer's start counts as the answer's.
+            masked = len(commonprefix([span, self.encode(given, bool(ids))])) if answer else len(span)
+            ids += span
+            trained += [False] * masked + [True] * (len(span) - masked)
+            given = answer = ""
+            if part is not None:
+                ids.append(part)
+                trained.append(written)
+        return ids, trained
+
+    def set_system(self, text: str) -> None:
+        """Give this system prompt to every conversation that has none."""
         if "system" not in self.chat.prefix:
             raise UserError("this model's chat format has no system message. Leave --system out.")
         if not text.strip() or text != text.encode(errors="replace").decode():
             raise UserError("--system must be UTF-8 text, and not empty.")
         if spelled := [token for token in self.controls.values() if token in text]:
-            raise UserError(
-                f"--system holds {spelled[0]}, which other runtimes would read as a control token. Remove it."
-            )
+            raise UserError(f"--system holds {spelled[0]}, a control token to other runtimes. Remove it.")
         start = [part for part, _ in self.chat.parts([Message("system", text)])]
         template = self.chat.template and with_default_system(self.chat.template, text)
-        other = copy.copy(self)
-        other.chat = replace(self.chat, start=start, template=template)
-        return other
-
-    def check_template(self, messages: Sequence[Message], place: object) -> None:
-        """Refuse a conversation that the model's own template writes otherwise than our chat format does."""
-        if self.chat.template:
-            try:
-                Template(self.chat.template, self.controls, self.config).check(self.chat, messages)
-            except ValueError as error:
-                raise UserError(
-                    f"{place}: the model's chat template depends on what this conversation says ({error}). "
-                    "Remove that text, or give a copy of the model a chat_template.jinja that does not."
-                ) from error
+        self.chat = replace(self.chat, start=start, template=template)
 
     def save(self, folder: Path) -> None:
         """Write all that `load_tokenizer` and transformers' AutoTokenizer need."""

@@ -51,9 +51,7 @@ class PieceTokenizer(Tokenizer):
         # transformers calls it legacy when the dummy prefix also follows each control token.
         legacy = not dummy_prefix or bool(config.get("legacy"))
         model.normalizer_spec.add_dummy_prefix = False
-        self._after_control = (
-            processor if legacy else SentencePieceProcessor(model_proto=model.SerializeToString())
-        )
+        self._later = processor if legacy else SentencePieceProcessor(model_proto=model.SerializeToString())
         # Left unnamed for a model that never saw it: lm-eval would open each document with it.
         names_bos = self.add_bos or "bos_token" in str(config.get("chat_template"))
         self.config = {
@@ -74,11 +72,8 @@ class PieceTokenizer(Tokenizer):
             prefix: dict[str, Parts] = {role: [ids[token]] for role, token in ROLE_TOKENS.items()}
             self.chat = ChatFormat(prefix, self.chat.suffix | {"system": []}, [self.eos_id], [])
 
-    def encode(self, text: str) -> list[int]:
-        return self._processor.encode(text)
-
-    def encode_after_control(self, text: str) -> list[int]:
-        return self._after_control.encode(text)
+    def encode(self, text: str, after_control: bool = False) -> list[int]:
+        return (self._later if after_control else self._processor).encode(text)
 
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         return self._processor.encode(list(texts), num_threads=threads) if texts else []

@@ -41,7 +41,7 @@ class PublishedTokenizer(Tokenizer):
         # A second copy, for text after a control token, adds no dummy space.
         later = source.replace('"prepend_scheme": "first"', '"prepend_scheme": "never"')
         self._backend = self._load(source)
-        self._after_control = self._backend if later == source else self._load(later)
+        self._later = self._backend if later == source else self._load(later)
 
     def _load(self, source: str) -> Any:
         backend = import_extra("tokenizers", "hub").Tokenizer.from_str(source)
@@ -58,11 +58,8 @@ class PublishedTokenizer(Tokenizer):
         self.__dict__.update(state)
         self._open()  # pickling for a worker forgets encode_special_tokens
 
-    def encode(self, text: str) -> list[int]:
-        return self._backend.encode(text, **self._options).ids
-
-    def encode_after_control(self, text: str) -> list[int]:
-        return self._after_control.encode(text, **self._options).ids
+    def encode(self, text: str, after_control: bool = False) -> list[int]:
+        return (self._later if after_control else self._backend).encode(text, **self._options).ids
 
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         if threads == 1:

@@ -54,28 +54,24 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return moved._replace(positions=batch.positions) if "positions" in batch._fields else moved
 
 
-class MicroBatches(Sequence[Any]):
+class MicroBatches:
     """This rank's share of the sequences at `indices`, `size` at a time. Each is read when asked for."""
 
     def __init__(self, rows: Rows, indices: range, size: int, pin: bool = False) -> None:
-        self._rows, self._indices, self._size, self._pin = rows, indices, size, pin
+        self.rows, self.indices, self.size, self.pin = rows, indices, size, pin
 
     def __len__(self) -> int:
-        return -(-len(self._indices) // (self._size * world_size()))
+        return -(-len(self.indices) // (self.size * world_size()))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[number] for number in range(len(self)))
-
-    def __getitem__(self, number: Any) -> Any:
-        start = range(len(self))[number] * self._size
-        own = self._indices[rank() :: world_size()]
-        group = [self._rows[index] for index in own[start : start + self._size]]
-        if not group:
-            # Another rank has one more pass to make, and would wait for ever. Join it, with nothing to learn.
-            filler = self._rows[self._indices[0]]
-            group = [filler._replace(targets=np.full_like(filler.targets, IGNORE))]
-        batch = getattr(self._rows, "collate", collate)(group)
-        return map_tensors(batch, Tensor.pin_memory) if self._pin else batch
+        own = self.indices[rank() :: world_size()]
+        for start in range(0, len(self) * self.size, self.size):
+            if not (group := [self.rows[index] for index in own[start : start + self.size]]):
+                # Another rank has one more pass to make, and would wait for ever. Join it, with no targets.
+                filler = self.rows[self.indices[0]]
+                group = [filler._replace(targets=np.full_like(filler.targets, IGNORE))]
+            batch = getattr(self.rows, "collate", collate)(group)
+            yield map_tensors(batch, Tensor.pin_memory) if self.pin else batch
 
 
 class Loader:
@@ -89,7 +85,7 @@ class Loader:
         if self._pin:  # the thread would otherwise open a context on GPU 0 to pin memory
             self._worker.submit(torch.cuda.set_device, device)
 
-    def get(self, indices: range, size: int) -> Sequence[Any]:
+    def get(self, indices: range, size: int) -> list[Any] | MicroBatches:
         if len(indices) > _MOST_HELD * world_size():
             return MicroBatches(self._rows, indices, size, self._pin)
         wanted = self._ahead.get((indices, size)) or self._prefetch(indices, size)

@@ -16,7 +16,7 @@ from training.int8 import use_int8
 from training.lora import add_lora, check_end_token, find_adapters, initial_adapter, quantized
 from training.loss import fused_gradient
 from training.model_config import foreign_parts
-from training.weights import load_weights
+from training.weights import load_weights, read_weights
 
 _FIRST_LOSS_SCALE = 2.0**16
 
@@ -60,7 +60,7 @@ def give_starting_weights(model: Llama, config: RunConfig) -> None:
     for name, weight in find_adapters(tensors).items():
         copy_into(tensors.pop(name), initial_adapter(name, weight.shape, generator(seed, name)))
     if config.source:
-        load_weights(model, config.checked_source())
+        load_weights(model, read_weights(config.checked_source()), config.source)
         return
     values: dict[str, Tensor] = {}  # on rank 0 alone: a machine need hold only one whole model
     small_embeddings = config.recipe.embedding_factor is None

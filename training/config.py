@@ -11,7 +11,8 @@ from torch import Tensor
 
 from cli import UserError
 from model import Llama, ModelConfig
-from tokenizer.codec import Tokenizer
+from tokenizer.base import Tokenizer
+from training.locate import step_of
 from training.loss import cross_entropy
 from training.weights import is_same_model
 
@@ -20,7 +21,7 @@ BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, an
 _UNDECIDED: Any = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recipe:
     """The hyperparameters. These defaults are those of a stored run that names none, and never change."""
 
@@ -53,9 +54,9 @@ class Recipe:
         return math.floor(round(self.max_steps * (1 - self.decay_ratio), 6))
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunConfig:
-    """All that decides the result. `load_config` gives what is known already, and `decide` adds the rest."""
+    """All that decides the result. `load_config` gives what is known, and the script adds the rest."""
 
     settings: Any  # the script's flags, over those of the run that is resumed or continued
     shape: ModelConfig = _UNDECIDED
@@ -64,15 +65,22 @@ class RunConfig:
     source: Path | None = None  # the weights that the run starts from; random ones if None
     checkpoint: Path | None = None  # what this launch goes on from: the run's own, or its parent's
     record: dict[str, Any] = field(default_factory=dict)  # what else settings.json holds
-    first_step: int = 0  # above 0 in a run that continues another
     sequences_per_row: int = 1  # of the data; a row of preference pairs has two
     started: float = 0.0  # the time.monotonic() at which this launch began
     finished: bool = False
-    summary: tuple[str, ...] = ()  # lines for the log
 
     @property
     def lora_rank(self) -> int | None:
         return getattr(self.settings, "lora_rank", None)
+
+    @property
+    def parent(self) -> Path | None:
+        """The checkpoint of another run that this one continues."""
+        return Path(self.settings.continue_from) if self.settings.continue_from else None
+
+    @property
+    def first_step(self) -> int:
+        return step_of(self.parent) if self.parent else 0
 
     @property
     def row_tokens(self) -> int:
@@ -133,7 +141,5 @@ class TrainState:
     loss_scale: float = 1.0  # at least 2 in fp16, and 1 in any other precision
     steady_updates: int = 0  # since the loss scale last changed
     loss_kernel: Callable[..., Tensor] | None = None  # set while the layers and the loss run compiled
-    events: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # passes that were redone, and why; for the log
+    events: list[tuple[str, str]] = field(default_factory=list)  # passes that were redone, and why
     safe_to_save: bool = False  # whether weights, optimizer state and the count of steps agree

@@ -49,16 +49,13 @@ def _warn_once(message: str) -> None:
 
 def pick_device(name: str = "auto") -> torch.device:
     kind, _, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
     if name == "mps":
         # Before macOS 15, MPS may copy into a copy of a strided tensor, and the loss copies into such views.
         if not (torch.backends.mps.is_available() and torch.backends.mps.is_macos_or_newer(15, 0)):
-            raise UserError(
-                "--device mps needs a Mac with Apple silicon and macOS 15 or later. Leave it out."
-            )
+            raise UserError("--device mps needs Apple silicon and macOS 15 or later. Leave it out.")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UserError("--device mps takes one process. Launch it with python, not torchrun.")
+    if name in ("cpu", "mps"):
         return torch.device(name)
     if name != "auto" and (kind != "cuda" or (index and not index.isdigit())):
         raise UserError(f"--device {name} is not known. Use auto, cpu, cuda, cuda:N or mps.")

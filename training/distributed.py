@@ -64,14 +64,12 @@ def all_gather(value: _T) -> list[_T]:
     return values
 
 
-def on_main(action: Callable[[], _T]) -> _T:
+def on_main(action: Callable[..., _T], *arguments: Any) -> _T:
     """Do something on rank 0 alone. Every rank gets its result, or its error."""
-    outcome: Any = None
-    if rank() == 0:
-        try:
-            outcome = action()
-        except (UserError, OSError) as error:
-            outcome = error
+    try:
+        outcome: Any = action(*arguments) if rank() == 0 else None
+    except (UserError, OSError) as error:
+        outcome = error
     outcome = all_gather(outcome)[0]
     if isinstance(outcome, Exception):
         raise outcome

@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,9 +33,7 @@ _WAYS_OUT = {
 def check_fast_paths(state: TrainState, rows: Rows) -> None:
     """On the start of one sequence, cut in two conversations if the data is packed."""
     model, plan, row = state.model, state.plan, rows[0]
-    inputs = (
-        torch.from_numpy(row.inputs).view(-1, row.inputs.shape[-1]).repeat(plan.batch_size, 1).to(plan.device)
-    )
+    inputs = torch.from_numpy(np.vstack([row.inputs] * plan.batch_size)).to(plan.device)
     count = min(_TOKENS, inputs.shape[1])
     cut = 0 if row.positions is None else count // 2
     positions = torch.cat((torch.arange(cut), torch.arange(inputs.shape[1] - cut))).repeat(len(inputs), 1)
@@ -48,19 +47,15 @@ def check_fast_paths(state: TrainState, rows: Rows) -> None:
             if plan.int8 and isinstance(layer, nn.Linear):
                 layer.training = "--int8" in paths
         if not paths:
-            logits = torch.cat(
-                [model(part)[0] for part in inputs[:1, :count].tensor_split([cut] if cut else [], 1)]
-            )
-            return F.cross_entropy(logits.float(), batch.targets, reduction="sum")
-        part = (
-            (slice(None),) if "torch.compile" in paths else (slice(1), slice(count))
-        )  # as it is compiled for
+            logits = [model(part)[0] for part in inputs[:1, :count].tensor_split([cut] if cut else [], 1)]
+            return F.cross_entropy(torch.cat(logits).float(), batch.targets, reduction="sum")
         found = []  # before a fork adds its own terms
 
         def keep(hidden: Tensor, weight: Tensor) -> Tensor:
             found.append(cross_entropy_sum(batch)(hidden, weight))
             return found[0]
 
+        part = np.s_[:, :] if "torch.compile" in paths else np.s_[:1, :count]  # it compiles for one shape
         model(inputs[part], positions[part] if cut else None, loss=keep)
         return found[0]
 
@@ -71,55 +66,41 @@ def check_fast_paths(state: TrainState, rows: Rows) -> None:
             with autocast(model):
                 total = loss(paths)
             total.backward()
-            groups = [list(trained_weights(model.model.layers[0]).values())]
-            groups += [
-                [w] for name, w in trained_weights(model).items() if w.ndim == 1 and ".layers." not in name
-            ]
-            found = [
-                torch.cat([local(w * 0 if w.grad is None else w.grad).detach().flatten() for w in one])
-                for one in groups
-                if one
-            ]
+            first = [_gradient(weight) for weight in trained_weights(model.model.layers[0]).values()]
+            outer = [w for name, w in trained_weights(model).items() if ".layers." not in name]
+            found = [torch.cat(first or [inputs[0, :0]]), *(_gradient(w) for w in outer if w.ndim == 1)]
         model.zero_grad()
         return found
 
     # A new model's logits are too small to show a soft-cap, so for once they are made large.
-    with (
-        torch.no_grad(),
-        rehearsing(state),
-        autocast(model),
-        model.model.norm.register_forward_hook(lambda _, __, out: 128 * out),
-    ):
-        error = _error([loss([_CHUNKED])], [loss([])])
-    wrong = _CHUNKED if error > 0.02 else None
+    enlarged = model.model.norm.register_forward_hook(lambda _, __, out: 128 * out)
+    with enlarged, torch.no_grad(), rehearsing(state), autocast(model):
+        if (error := _error([loss([_CHUNKED])], [loss([])])) > 0.02:
+            raise _differs(_CHUNKED, error)
 
-    used = [
-        _CHUNKED,
-        plan.varlen and cut and "varlen_attn",
-        plan.int8 and "--int8",
-        state.loss_kernel and "torch.compile",
-    ]
-    paths, plain = [path for path in used if isinstance(path, str)], gradients([])
-    if not wrong and (error := _error(gradients(paths), plain)) > _MOST_ERROR:
-        allowed = _MOST_ERROR + 2 * _error(
-            gradients([]), plain
-        )  # a fork's dropout makes any two passes differ
+    in_use = {"varlen_attn": plan.varlen and cut, "--int8": plan.int8, "torch.compile": state.loss_kernel}
+    paths, plain = [_CHUNKED, *filter(in_use.get, in_use)], gradients([])
+    if (error := _error(gradients(paths), plain)) > _MOST_ERROR:
+        allowed = _MOST_ERROR + 2 * _error(gradients([]), plain)  # under dropout any two passes differ
         for number, path in enumerate(paths if error > allowed else ()):
-            if not wrong and _error(gradients(paths[: number + 1]), plain) > allowed:
-                wrong = path
+            if _error(gradients(paths[: number + 1]), plain) > allowed:
+                raise _differs(path, error)
     model.model.varlen = plan.varlen
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    if wrong:
-        raise UserError(f"{wrong} differs from cross_entropy(model(x)) by {error:.0%}. {_WAYS_OUT[wrong]}.")
+
+
+def _differs(path: str, error: float) -> UserError:
+    return UserError(f"{path} differs from cross_entropy(model(x)) by {error:.0%}. {_WAYS_OUT[path]}.")
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    return local(weight * 0 if weight.grad is None else weight.grad).detach().flatten()
 
 
 def _error(found: list[Tensor], expected: list[Tensor]) -> float:
     """The largest relative one, over all ranks. A plain path that is not finite is for the NaN guard."""
-    squares = [
-        ((one - other).square().sum().item(), other.square().sum().item())
-        for one, other in zip(found, expected, strict=True)
-    ]
+    squares = [[x.square().sum().item() for x in (a - b, b)] for a, b in zip(found, expected, strict=True)]
     totals = all_reduce(torch.tensor(squares, dtype=torch.float64)).tolist()
     errors = [math.sqrt(gap / size) for gap, size in totals if 0 < size < math.inf]
     return max((error if math.isfinite(error) else math.inf for error in errors), default=0.0)

@@ -8,8 +8,8 @@ from cli import UserError, command, import_extra, notice
 from storage import read_json
 
 RUNS = Path("out")
-HUB_FILES = ["*.json", "*.jinja", "tokenizer.model"]  # with safetensors: data only, never code or pickles
-HUB_COPIES = ["*/*", "consolidated*"]  # the weights again: a trainer's checkpoints, or Meta's layout
+_HUB_FILES = ["*.json", "*.jinja", "tokenizer.model"]  # with safetensors: data only, never code or pickles
+_HUB_COPIES = ["*/*", "consolidated*"]  # the weights again: a trainer's checkpoints, or Meta's layout
 
 
 def list_runs(kind: str | None, finished: bool | None) -> list[Path]:
@@ -28,10 +28,10 @@ def list_runs(kind: str | None, finished: bool | None) -> list[Path]:
     return [folder for _, folder in sorted(runs)]
 
 
-def list_checkpoints(run: Path) -> dict[int, Path]:
-    """A run's checkpoints by step, oldest first."""
-    names = (re.fullmatch(r"step_(\d+)", path.name) for path in (run / "checkpoints").glob("step_*"))
-    return dict(sorted((int(name[1]), run / "checkpoints" / name[0]) for name in names if name))
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    paths = (run / "checkpoints").glob("step_*")
+    return sorted((path for path in paths if re.fullmatch(r"step_\d+", path.name)), key=step_of)
 
 
 def run_folder_of(model: Path) -> Path:
@@ -60,20 +60,42 @@ def find_model(name: str | None, kind: str | None = None, download_weights: bool
     if (folder / "final").exists():
         return folder / "final"
     if checkpoints := list_checkpoints(folder):
-        newest = checkpoints[max(checkpoints)]
-        notice(f"{folder} is unfinished; using {newest}")
-        return newest
+        notice(f"{folder} is unfinished; using {checkpoints[-1]}")
+        return checkpoints[-1]
     if folder.exists():
         raise UserError(f"{folder} holds no model. Name a run folder, a checkpoint or a Hugging Face folder.")
     # A mistyped local path must not be sent to the hub.
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) or folder.parent.exists() or folder.parent == RUNS:
         raise UserError(f"{folder}: no such folder.")
-    hub = import_extra("huggingface_hub", "hub")
+    return _download(name, None, download_weights)
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    download = import_extra("huggingface_hub", "hub").snapshot_download
+    wanted = [*_HUB_FILES, "*.safetensors"] if weights else _HUB_FILES
     try:
-        wanted = [*HUB_FILES, "*.safetensors"] if download_weights else HUB_FILES
-        return Path(hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=HUB_COPIES))
+        return Path(download(name, revision=revision, allow_patterns=wanted, ignore_patterns=_HUB_COPIES))
     except Exception as error:  # the hub's errors have no common base
         raise UserError(f"{name} is not a folder, and the hub did not give it: {error}") from error
+
+
+def hub_origin(folder: Path) -> dict[str, str]:
+    """The name and revision of a model in the hub's cache, which its path spells."""
+    found = re.search(r"models--(.+?)--([^/]+)/snapshots/(\w+)$", folder.as_posix())
+    return {"hub_name": f"{found[1]}/{found[2]}", "revision": found[3]} if found else {}
+
+
+def fetch_again(folder: Path) -> Path:
+    """`folder` or, for a hub model that is not there, the same revision from the cache or the hub."""
+    with suppress(UserError):  # the caller says what is gone
+        if not folder.exists() and (origin := hub_origin(folder)):
+            return _download(origin["hub_name"], origin["revision"], weights=True)
+    return folder
+
+
+def base_of(checkpoint: Path) -> Path:
+    """Where a LoRA checkpoint says that its base model is."""
+    return fetch_again((checkpoint / read_json(checkpoint / "lora.json", "base")["base"]).resolve())
 
 
 def find_tokenizer(name: str) -> Path:

@@ -4,11 +4,7 @@ As in QLoRA (Dettmers et al., 2023), the frozen matrices may be held in 4 bits.
 """
 
 import math
-import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +12,10 @@ from torch import Tensor, nn
 
 from cli import UserError, import_extra
 from model import Llama
-from storage import read_json
-from tokenizer.codec import Tokenizer
+from tokenizer.base import Tokenizer
 from training.distributed import full_tensor
-from training.locate import HUB_COPIES, HUB_FILES
 
+NamedTensors = Iterable[tuple[str, Tensor]]
 LORA_SCALE = 2.0  # alpha / rank. Stored adapters rely on it.
 _BLOCK = 64  # weights in NF4 that share one fp32 scale
 _BLOCK_BYTES = _BLOCK // 2 + 4
@@ -50,9 +45,8 @@ class _Nf4Linear(_LoraLinear):
         self.weight = nn.Parameter(torch.empty(self.blocks * _BLOCK_BYTES, dtype=torch.uint8), False)
 
     def pack(self, matrix: Tensor) -> Tensor:
-        from bitsandbytes.functional import quantize_4bit
-
-        codes, state = quantize_4bit(matrix.to(self.weight.device), blocksize=_BLOCK, quant_type="nf4")
+        quantize = import_extra("bitsandbytes", "nf4").functional.quantize_4bit
+        codes, state = quantize(matrix.to(self.weight.device), blocksize=_BLOCK, quant_type="nf4")
         codes = F.pad(codes.flatten(), (0, self.blocks * _BLOCK // 2 - codes.numel()))
         return torch.cat((codes, state.absmax.view(torch.uint8)))
 
@@ -66,7 +60,7 @@ class _Nf4Linear(_LoraLinear):
         return bnb.matmul_4bit(x.to(self.dtype), codes, state)  # its backward pass keeps only the codes
 
 
-def quantized(model: Llama, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def quantized(model: Llama, tensors: NamedTensors) -> NamedTensors:
     """Each tensor as the model holds it, one at a time. One of a wrong shape is left to be refused."""
     layers = {f"{name}.weight": m for name, m in model.named_modules() if isinstance(m, _Nf4Linear)}
     for name, tensor in tensors:
@@ -121,51 +115,16 @@ def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) ->
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def merge(name: str, weight: Tensor, adapters: dict[str, Tensor]) -> Tensor:
-    """The base weight `name` with its adapter, if it has one, folded in."""
-    layer = name.removesuffix("weight")
-    if layer + "lora_a" not in adapters:
-        return weight
-    return torch.addmm(
-        weight.float(), adapters[layer + "lora_b"], adapters[layer + "lora_a"], alpha=LORA_SCALE
-    )
-
-
 def find_adapters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
 
 
-def merge_adapters(
-    base: Iterable[tuple[str, Tensor]], adapters: dict[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
+def merge_adapters(base: NamedTensors, adapters: dict[str, Tensor]) -> NamedTensors:
     """A stock model's tensors. A fork's buffers are saved with the adapters, and replace the base's."""
-    yield from ((name, merge(name, tensor, adapters)) for name, tensor in base if name not in adapters)
+    for name, weight in base:
+        if (layer := name.removesuffix("weight")) + "lora_a" in adapters:
+            a, b = adapters[layer + "lora_a"], adapters[layer + "lora_b"]
+            yield name, torch.addmm(weight.float(), b, a, alpha=LORA_SCALE)
+        elif name not in adapters:
+            yield name, weight
     yield from ((name, tensor) for name, tensor in adapters.items() if ".lora_" not in name)
-
-
-def base_link(checkpoint: Path, base: Path) -> dict[str, str]:
-    """Where lora.json says that the base is. Relative, so that a project can be moved with its runs in it."""
-    place = base.resolve()
-    with suppress(ValueError):  # no relative path leads to another of Windows' drives
-        place = Path(os.path.relpath(place, checkpoint.resolve()))
-    return {"base": place.as_posix(), **_hub_origin(base)}
-
-
-def base_of(checkpoint: Path) -> Path:
-    return fetch_again((checkpoint / read_json(checkpoint / "lora.json", "base")["base"]).resolve())
-
-
-def _hub_origin(folder: Path) -> dict[str, str]:
-    """The name and revision of a model in the hub's cache, which its path spells."""
-    found = re.search(r"models--(.+?)--([^/]+)/snapshots/(\w+)$", folder.as_posix())
-    return {"hub_name": f"{found[1]}/{found[2]}", "revision": found[3]} if found else {}
-
-
-def fetch_again(folder: Path) -> Path:
-    """`folder` or, for a hub model that is not there, the same revision from the cache or the hub."""
-    if not folder.exists() and (origin := _hub_origin(folder)):
-        hub = import_extra("huggingface_hub", "hub")
-        files = {"allow_patterns": [*HUB_FILES, "*.safetensors"], "ignore_patterns": HUB_COPIES}
-        with suppress(Exception):  # the hub's errors have no common base; the caller says what is gone
-            return Path(hub.snapshot_download(origin["hub_name"], revision=origin["revision"], **files))
-    return folder

@@ -7,7 +7,8 @@ Shapes: N positions that have a target, n of them in a chunk, V vocabulary.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,11 @@ def cross_entropy_sum(batch: Any) -> Loss:
     """Summed, not averaged: micro-batches hold different numbers of targets."""
 
     def loss(hidden: Tensor, weight: Tensor) -> Tensor:
-        return chunked_cross_entropy(hidden, weight, batch.where, batch.targets, _chunking(hidden))
+        hidden = hidden.flatten(0, 1)
+        chunk_rows = min(_chunking(hidden)[0], len(hidden))
+        if len(batch.where) < len(hidden):
+            hidden = hidden.index_select(0, batch.where)
+        return _EarlyGradients.apply(hidden, weight, batch.targets, chunk_rows, torch.is_grad_enabled())
 
     return loss
 
@@ -52,7 +57,7 @@ def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor)
             return function(make_logits(F.linear(states, weight)).float(), *rest)
 
         columns = (hidden.flatten(0, 1).index_select(0, batch.where), batch.targets, *per_target)
-        chunks = zip(*(column.split(_chunking(hidden).chunk_rows // 2) for column in columns), strict=True)
+        chunks = zip(*(column.split(_chunking(hidden)[0] // 2) for column in columns), strict=True)
         return torch.cat([checkpoint(chunk, *parts, use_reentrant=False) for parts in chunks])
 
     return loss
@@ -61,14 +66,6 @@ def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor)
 def token_log_probs(batch: Any) -> Loss:
     """Each target's log-probability, (N,)."""
     return map_logits(batch, lambda logits, targets: -F.cross_entropy(logits, targets, reduction="none"))
-
-
-def loss_and_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy, and the gradient of scale x it."""
-    loss, backward, *_ = torch.func.vjp(
-        lambda x: F.cross_entropy(make_logits(x).float(), targets, reduction="sum"), logits
-    )
-    return loss, backward(scale)[0]
 
 
 def fused_gradient(logits: Tensor, targets: Tensor, vocab: int, scale: Tensor) -> Tensor:
@@ -85,15 +82,6 @@ def fused_gradient(logits: Tensor, targets: Tensor, vocab: int, scale: Tensor) -
     return top + total.log()
 
 
-class Chunking(NamedTuple):
-    """How the cross-entropy is computed, which decides only speed and memory."""
-
-    dtype: torch.dtype
-    chunk_rows: int
-    slice_logits: int
-    fused: Callable[..., Tensor] | None = None  # fused_gradient, compiled
-
-
 @contextmanager
 def compiled_kernel(kernel: Callable[..., Tensor] | None) -> Iterator[None]:
     """Inside, `cross_entropy_sum` uses this compiled `fused_gradient`, or none. The result is the same."""
@@ -104,31 +92,14 @@ def compiled_kernel(kernel: Callable[..., Tensor] | None) -> Iterator[None]:
         _KERNEL.reset(token)
 
 
-def _chunking(hidden: Tensor) -> Chunking:
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    chunk_rows, slice_logits = CHUNKING.get(kind) or CHUNKING["cuda"]  # any other GPU takes CUDA's
-    plain_logits = make_logits(empty := hidden.new_empty(0, 1)) is empty  # the fused kernel knows no others
-    return Chunking(dtype, chunk_rows, slice_logits, _KERNEL.get() if plain_logits else None)
-
-
-def chunked_cross_entropy(
-    hidden: Tensor, weight: Tensor, where: Tensor, targets: Tensor, method: Chunking
-) -> Tensor:
-    hidden = hidden.flatten(0, 1)
-    method = method._replace(chunk_rows=min(method.chunk_rows, len(hidden)))
-    if len(where) < len(hidden):
-        hidden = hidden.index_select(0, where)
-    return _EarlyGradients.apply(hidden, weight, targets, method, torch.is_grad_enabled())
+def _chunking(tensor: Tensor) -> tuple[int, int]:
+    return CHUNKING.get(tensor.device.type) or CHUNKING["cuda"]  # any other GPU takes CUDA's
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, summed in fp32 also for 16-bit factors, with no temporary of total's size."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-        return
-    if a.dtype == torch.bfloat16 and not has_bf16(a.device):  # cuBLAS would refuse an fp32 result
-        total.addmm_(a.float(), b.float())
+    if a.dtype == total.dtype or (a.dtype == torch.bfloat16 and not has_bf16(a.device)):
+        total.addmm_(a.float(), b.float())  # before Ampere, cuBLAS has no fp32 result for bf16
         return
     try:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
@@ -137,16 +108,18 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
             part += torch.mm(rows, b, out_dtype=total.dtype) if a.is_cuda else rows.float().mm(b.float())
 
 
-def _by_slices(chunk: Tensor, targets: Tensor, method: Chunking, scale: Tensor | None) -> Tensor:
-    """A chunk's loss, eagerly. Given a `scale`, the chunk is overwritten with its gradient."""
-    slice_rows = max(1, method.slice_logits // chunk.shape[1])
-    count = -(-len(chunk) // slice_rows)
+def _plain_loss(products: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(make_logits(products).float(), targets, reduction="sum")
+
+
+def _by_slices(chunk: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
+    """A chunk's loss, eagerly. Given a `scale`, the chunk is overwritten with the gradient of scale x it."""
+    count = -(-len(chunk) // max(1, _chunking(chunk)[1] // chunk.shape[1]))
     losses = []
-    for logits, wanted in zip(chunk.tensor_split(count), targets.tensor_split(count), strict=True):
-        if scale is None:
-            loss = F.cross_entropy(make_logits(logits).float(), wanted, reduction="sum")
-        else:
-            loss, logits[:] = loss_and_gradient(logits, wanted, scale)
+    for products, wanted in zip(chunk.tensor_split(count), targets.tensor_split(count), strict=True):
+        loss, backward, *_ = torch.func.vjp(partial(_plain_loss, targets=wanted), products)
+        if scale is not None:
+            products[:] = backward(scale)[0]
         losses.append(loss)
     return torch.stack(losses).sum()
 
@@ -155,10 +128,11 @@ class _EarlyGradients(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk of logits is at hand."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, method: Chunking, training: bool
-    ) -> Tensor:
-        vocab, dtype = len(weight), method.dtype
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, size: int, training: bool) -> Any:
+        kind, vocab = hidden.device.type, len(weight)
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
+        empty = hidden.new_empty(0, 1)
+        fused = _KERNEL.get() if make_logits(empty) is empty else None  # it knows no soft-cap or scale
         needs_weight = training and ctx.needs_input_grad[1]
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if training else None
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
@@ -169,18 +143,18 @@ class _EarlyGradients(torch.autograd.Function):
         spare = -vocab % 16  # products run far faster when each row of logits starts on an aligned address
         if spare:
             weight = F.pad(weight, (0, 0, 0, spare))  # these logits are 0, and are left out of the loss
-        buffer = weight.new_empty(method.chunk_rows, vocab + spare)
-        with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), method.chunk_rows):
-                rows = slice(start, start + method.chunk_rows)
+        buffer = weight.new_empty(size, vocab + spare)
+        with torch.autocast(kind, enabled=False):
+            for start in range(0, len(hidden), size):
+                rows = slice(start, start + size)
                 states, wanted = hidden[rows].to(dtype), targets[rows]
                 chunk = torch.mm(states, weight.T, out=buffer[: len(states)])  # (n, V)
-                if training and method.fused:  # takes the whole buffer, so one compiled shape serves any n
+                if training and fused:  # takes the whole buffer, so one compiled shape serves any n
                     chosen = chunk.gather(1, wanted[:, None])
                     padded = F.pad(wanted, (0, len(buffer) - len(chunk)))
-                    total += (method.fused(buffer, padded, vocab, scale)[: len(chunk)] - chosen).sum()
+                    total += (fused(buffer, padded, vocab, scale)[: len(chunk)] - chosen).sum()
                 else:
-                    total += _by_slices(chunk[:, :vocab], wanted, method, scale if training else None)
+                    total += _by_slices(chunk[:, :vocab], wanted, scale if training else None)
                 if grad_hidden is not None:
                     _add_product(grad_hidden[rows], chunk, weight)
                 if grad_weight is not None:

@@ -10,7 +10,7 @@ import torch
 from cli import UserError
 from model import Llama, ModelConfig
 from storage import FORMAT_VERSION, read_json, write_json
-from tokenizer.codec import Tokenizer
+from tokenizer.load import Tokenizer, load_tokenizer
 from training.init import stored_buffers
 from training.plain_llama import computes_stock
 
@@ -49,6 +49,7 @@ def foreign_parts(model: Llama) -> list[str]:
 
 
 def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
+    """All of a model's folder but its weights."""
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     fields = dataclasses.asdict(model.config)
     kind: dict[str, Any] = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
@@ -61,6 +62,7 @@ def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.
     stops = list(tokenizer.chat.stop_ids)
     generation = tokenizer.generation | ids | {"eos_token_id": stops, "pad_token_id": stops[0]}
     write_json(folder / "generation_config.json", generation)
+    tokenizer.save(folder)
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -73,9 +75,7 @@ def read_config(folder: Path) -> ModelConfig:
     try:
         return _parse_config(path, read_json(path))
     except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"{path} does not describe a LLaMA: {error}. Mend the file, or copy it again."
-        ) from error
+        raise UserError(f"{path} does not describe a LLaMA: {error}. Mend it, or copy it again.") from error
 
 
 def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
@@ -111,9 +111,11 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     return config
 
 
-def check_vocabulary(config: ModelConfig, tokenizer: Tokenizer, place: Path) -> None:
+def read_tokenizer(place: Path, config: ModelConfig) -> Tokenizer:
+    tokenizer = load_tokenizer(place)
     if tokenizer.vocab_size > config.vocab_size:
         raise UserError(
             f"{place}: the model has {config.vocab_size:,} embeddings, but the tokenizer has "
             f"{tokenizer.vocab_size:,} pieces. Use the tokenizer that it was trained with."
         )
+    return tokenizer

@@ -67,7 +67,8 @@ class _Muon(Optimizer):
 
     def _update(self, batches: list[list[Tensor]], lr: float) -> None:
         """Rank i orthogonalises the whole of batch i and shares it, so the update is that of one process."""
-        shape, device, mine = batches[0][0].shape, batches[0][0].device, []
+        shape, mine = batches[0][0].shape, []
+        result = torch.empty(0, dtype=self._dtype, device=batches[0][0].device)
         for owner, batch in enumerate(batches):
             directions = [full_tensor(weight.grad) for weight in batch]  # under FSDP every rank takes part
             if owner == rank():
@@ -77,11 +78,7 @@ class _Muon(Optimizer):
             result = _orthogonalise(torch.stack(mine).view(-1, *shape[-2:]), self._dtype).view(-1, *shape)
         alpha = -lr * 0.2 * max(shape[-2:]) ** 0.5  # AdamW's size (Liu et al., 2025): one rate serves both
         for owner, batch in enumerate(batches):
-            updates = (
-                result
-                if owner == rank()
-                else torch.empty(len(batch), *shape, dtype=self._dtype, device=device)
-            )
+            updates = result if owner == rank() else result.new_empty(len(batch), *shape)
             rows = list(map(own_rows, broadcast(updates, owner).float(), batch))
             torch._foreach_add_(list(map(local, batch)), rows, alpha=alpha)
 
@@ -99,20 +96,16 @@ def _adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimiz
     if factor := recipe.embedding_factor:  # they shrink by the same share an update as the matrices do
         tables = [rest.pop(name) for name in weights if name.endswith("embed_tokens.weight")]
         eps = 1e-10  # weights a hundred times larger have gradients as much smaller
-        groups.append(
-            {"params": tables, "factor": factor, "weight_decay": recipe.weight_decay / factor, "eps": eps}
-        )
+        decay = recipe.weight_decay / factor
+        groups.append({"params": tables, "factor": factor, "weight_decay": decay, "eps": eps})
     for decays in (True, False):
         members = [weight for weight in rest.values() if (weight.ndim > 1) == decays]
         decay = recipe.weight_decay if decays else 0.0
         groups.append({"params": members, "factor": recipe.adamw_factor, "weight_decay": decay})
     adamw = torch.optim.AdamW(groups, betas=(recipe.adamw_beta1 or recipe.momentum, recipe.beta2), fused=True)
     for weight in weights.values():
-        adamw.state[weight] = {
-            "step": torch.zeros((), device=weight.device),
-            "exp_avg": torch.zeros_like(weight),
-            "exp_avg_sq": torch.zeros_like(weight),
-        }
+        means = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **means}
     return [adamw]
 
 
@@ -144,9 +137,8 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
 
 def describe_optimizers(model: nn.Module, optimizers: list[Optimizer]) -> Iterator[str]:
     """Which weights each optimizer got, with the layers' numbers left out."""
-    names = {
-        w: re.sub(r"^model\.(layers\.)?|\b\d+\.|\.weight$", "", name) for name, w in model.named_parameters()
-    }
+    noise = re.compile(r"^model\.(layers\.)?|\b\d+\.|\.weight$")
+    names = {weight: noise.sub("", name) for name, weight in model.named_parameters()}
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             if members := dict.fromkeys(names.get(weight, "others") for weight in group["params"]):

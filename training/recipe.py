@@ -9,7 +9,7 @@ import numpy as np
 from cli import UserError
 from corpus.rows import Data
 from model import PRESETS, ModelConfig
-from training.config import BUILT_IN_OPTIMIZERS, Recipe
+from training.config import BUILT_IN_OPTIMIZERS, Recipe, RunConfig
 from training.hardware import tokens_per_second
 from training.settings import MAX_STEPS, TrainSettings
 
@@ -38,36 +38,32 @@ def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data) -> Recipe:
     muon = recipe.optimizer == "muon"
     # The root of the hidden size keeps the spectral norm of Muon's step the same at any size.
     lr = 7e-3 * _narrowness(shape) ** 0.5 * (1e8 / max(tokens, 1e6, layer_parameters(shape))) ** 0.125
-    recipe = replace(recipe, learning_rate=_rounded(lr if muon else lr / 3))
+    recipe.learning_rate = _rounded(lr if muon else lr / 3)
     if (updates := shape.hidden_size // 128) > max(1, WARMUP_RATIO * recipe.max_steps):
         # AdamW's first steps move the logits in proportion to the hidden size, however short the run.
-        recipe = replace(recipe, warmup_ratio=min(1.0, updates / recipe.max_steps))
+        recipe.warmup_ratio = min(1.0, updates / recipe.max_steps)
     if muon:  # what counts is learning rate x weight decay x updates, which is 4 to 16 in published runs
-        recipe = replace(recipe, weight_decay=_rounded(min(8, tokens**0.5 / 4000) / (lr * recipe.max_steps)))
+        recipe.weight_decay = _rounded(min(8, tokens**0.5 / 4000) / (lr * recipe.max_steps))
 
     # The tuned starting weights need learning rates of their own, which a fork's optimizer is not given.
     built_in = recipe.optimizer in BUILT_IN_OPTIMIZERS
     tuned = settings.weight_init == "tuned" or (settings.weight_init == "auto" and built_in)
-    if (
-        tuned and not shape.tie_word_embeddings
-    ):  # so that the embeddings' learning rate is the same at any size
-        recipe = replace(recipe, embedding_factor=2.5 * shape.hidden_size**0.5)
+    if tuned and not shape.tie_word_embeddings:  # the embeddings' learning rate is then the same at any size
+        recipe.embedding_factor = 2.5 * shape.hidden_size**0.5
     if tuned and muon and shape.tie_word_embeddings:  # small embeddings must move faster to keep up with Muon
-        recipe = replace(recipe, adamw_factor=4.0)
-    elif tuned and muon:  # a rare token's embedding has a gradient only now and then, hence these betas
-        factor = _rounded(_narrowness(shape) ** (-1 / 3))
-        recipe = replace(recipe, adamw_factor=factor, adamw_beta1=0.8, beta2=0.99)
-    return _with_typed(recipe, settings)
+        recipe.adamw_factor = 4.0
+    elif tuned and muon:
+        recipe.adamw_factor = _rounded(_narrowness(shape) ** (-1 / 3))
+        recipe.adamw_beta1, recipe.beta2 = 0.8, 0.99  # a rare token has a gradient only now and then
+    return replace(recipe, **_typed(settings))
 
 
 def tuning_recipe(settings: TrainSettings, shape: ModelConfig, data: Data, lr: float | None = None) -> Recipe:
     """For a model that has been trained already. `lr` is the script's own default."""
     recipe = _sized_recipe(settings, shape, data, batch_tokens=lambda tokens: 2 * tokens**0.5)
-    if getattr(settings, "lora_rank", None):
-        lr = lr or 2e-2 * _narrowness(shape) ** 1.25
-    return _with_typed(
-        replace(recipe, learning_rate=_rounded(lr or 6e-3 * _narrowness(shape) ** 1.6)), settings
-    )
+    narrowness, lora = _narrowness(shape), getattr(settings, "lora_rank", None)
+    recipe.learning_rate = _rounded(lr or (2e-2 * narrowness**1.25 if lora else 6e-3 * narrowness**1.6))
+    return replace(recipe, **_typed(settings))
 
 
 def dpo_learning_rate(shape: ModelConfig, lora: bool) -> float:
@@ -76,15 +72,15 @@ def dpo_learning_rate(shape: ModelConfig, lora: bool) -> float:
     return float(np.exp(np.interp(np.log(shape.hidden_size), np.log(sizes), np.log(lrs))))
 
 
-def continued_recipe(
-    settings: TrainSettings, shape: ModelConfig, data: Data, old: Recipe, step: int, position: int
-) -> Recipe:
-    """That of a run at `step` and `position`, at a new length. Its warm-up stays, and the decay is ahead."""
+def continued_recipe(config: RunConfig, data: Data, position: int) -> Recipe:
+    """That of a run at `position`, at a new length. Its warm-up stays, and the decay is ahead."""
+    settings, shape, old, step = config.settings, config.shape, config.recipe, config.first_step
     total = settings.total_batch_size or old.total_batch_size
     rows = len(data.train) * _epochs(settings, data) - (position if settings.epochs else 0)
-    steps = most = step + math.ceil(rows / total)
+    steps = step + math.ceil(rows / total)
+    most = steps if settings.hours else None
     if settings.hours:
-        steps = min(most, step + math.ceil(_rows_in_time(settings, shape, data) / total))
+        steps = min(steps, step + math.ceil(_rows_in_time(settings, shape, data) / total))
     elif settings.max_steps or (position and not settings.epochs):
         steps = settings.max_steps or old.max_steps
     if steps <= step:
@@ -92,37 +88,30 @@ def continued_recipe(
             f"--continue_from goes on from step {step:,}, and this length ends at step {steps:,}. It counts "
             f"from the start of the first run: try --max_steps {math.ceil(1.25 * step)}."
         )
-    recipe = replace(
-        old,
-        max_steps=steps,
-        most_steps=most if settings.hours else None,
-        total_batch_size=total,
-        warmup_ratio=min(1.0, old.warmup_ratio * old.max_steps / steps),
-        adamw_beta1=old.adamw_beta1 if settings.beta1 in (None, old.momentum) else None,
-    )
+    recipe = replace(old, max_steps=steps, total_batch_size=total, most_steps=most)
+    recipe.warmup_ratio = min(1.0, old.warmup_ratio * old.max_steps / steps)
+    recipe.adamw_beta1 = old.adamw_beta1 if settings.beta1 in (None, old.momentum) else None
     recipe = replace(recipe, **_typed(settings))
     return replace(recipe, decay_ratio=min(recipe.decay_ratio, (steps - step) / steps))
 
 
 def _sized_recipe(settings: TrainSettings, shape: ModelConfig, data: Data, batch_tokens: Any) -> Recipe:
     """With its batch and its length. `batch_tokens` gives the best batch for a run of so many tokens."""
-    length = row_length(settings, shape)
-    most_rows = len(data.train) * _epochs(settings, data)
+    if settings.optimizer not in BUILT_IN_OPTIMIZERS and not settings.learning_rate:
+        raise UserError(
+            f"--optimizer {settings.optimizer} has no default learning rate. Give --learning_rate, "
+            f"or use one of {', '.join(BUILT_IN_OPTIMIZERS)}."
+        )
+    length, most_rows = row_length(settings, shape), len(data.train) * _epochs(settings, data)
     rows = min(most_rows, _rows_in_time(settings, shape, data)) if settings.hours else most_rows
     tokens = min(rows * length, 80 * layer_parameters(shape))  # beyond that, a larger batch gains nothing
     total = settings.total_batch_size or 2 ** max(2, round(math.log2(batch_tokens(tokens) / length)))
-    return Recipe(
-        max_seq_len=length,
-        total_batch_size=total,
-        max_steps=settings.max_steps or min(MAX_STEPS, math.ceil(rows / total)),
-        most_steps=min(MAX_STEPS, math.ceil(most_rows / total)) if settings.hours else None,
-        optimizer=settings.optimizer,
-        learning_rate=math.nan,
-        weight_decay=WEIGHT_DECAY,
-        warmup_ratio=WARMUP_RATIO,
-        decay_ratio=DECAY_RATIO,
-        grad_clip=MAX_GRAD_NORM,
-    )
+    steps = settings.max_steps or min(MAX_STEPS, math.ceil(rows / total))
+    recipe = Recipe(length, total, steps, settings.optimizer, learning_rate=math.nan)
+    recipe.most_steps = min(MAX_STEPS, math.ceil(most_rows / total)) if settings.hours else None
+    recipe.weight_decay, recipe.grad_clip, recipe.beta1 = WEIGHT_DECAY, MAX_GRAD_NORM, recipe.momentum
+    recipe.warmup_ratio, recipe.decay_ratio = WARMUP_RATIO, DECAY_RATIO
+    return recipe
 
 
 def _epochs(settings: TrainSettings, data: Data) -> float:
@@ -133,15 +122,6 @@ def _epochs(settings: TrainSettings, data: Data) -> float:
 def _rows_in_time(settings: Any, shape: ModelConfig, data: Data) -> float:
     speed = tokens_per_second(settings, shape, row_length(settings, shape))
     return settings.hours * 3600 * speed / data.train[0].inputs.size
-
-
-def _with_typed(recipe: Recipe, settings: TrainSettings) -> Recipe:
-    if recipe.optimizer not in BUILT_IN_OPTIMIZERS and not settings.learning_rate:
-        raise UserError(
-            f"--optimizer {recipe.optimizer} has no default learning rate. Give --learning_rate, "
-            f"or use one of {', '.join(BUILT_IN_OPTIMIZERS)}."
-        )
-    return replace(replace(recipe, beta1=recipe.momentum), **_typed(settings))
 
 
 def _typed(settings: TrainSettings) -> dict[str, Any]:

@@ -1,19 +1,17 @@
 """The flags that all trainers take. Each script adds its own."""
 
 import json
-import math
-from dataclasses import Field, dataclass, field, fields
-from numbers import Real
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from typing import Any, ClassVar, Literal
 
-from cli import Flags, UserError
+from cli import Flags, UserError, flag
 from corpus.examples import MAX_SEQ_LEN
 from model import PRESETS
 
 MAX_STEPS = 10**9
 
-# What a later launch does with a flag that the run has recorded:
+# What a later launch does with a flag that the run has recorded, by its scope. A plain field has "run".
 #            on a resume                      with --continue_from
 #   run      must stay                        inherited unless it is typed
 #   length   must stay                        decided anew
@@ -22,39 +20,6 @@ MAX_STEPS = 10**9
 #   path     may move, as content is compared inherited unless it is typed
 #   free     may change                       inherited unless it is typed
 #   launch   is not recalled                  is not inherited
-Scope = Literal["run", "length", "fixed", "shape", "path", "free", "launch"]
-
-
-def flag(
-    scope: Scope = "run", default: Any = None, least: int | None = None, most: float | None = None
-) -> Any:
-    """A field with a scope, where a plain one has "run". A number with `most` alone must be above zero."""
-    return field(default=default, metadata={"scope": scope, "least": least, "most": most})
-
-
-def _as_flag(spec: Field, value: Any, kind: Any) -> Any:
-    """A value from Python as the command line would give it: a path may be a string, and a list one item."""
-    name, kinds = spec.name, (kind, *get_args(kind))
-    if get_origin(kind) is tuple and value is not None:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_as_flag(spec, item, kinds[1]) for item in items)
-    if get_origin(kind) is Literal:
-        if isinstance(value, bool):
-            value = "on" if value else "off"
-        if value not in kinds[1:]:
-            raise UserError(f"--{name} {value} is not known. Use one of {', '.join(map(str, kinds[1:]))}.")
-    elif spec.metadata.get("most") and value is not None:
-        least, most = spec.metadata["least"], spec.metadata["most"]
-        number: Any = value if isinstance(value, Real) else math.nan
-        if not (number > 0 if least is None else number >= least) or number > most:
-            wanted = "a positive number" if least is None else f"a number from {least}"
-            raise UserError(f"--{name} must be {wanted}, up to {most:,}, not {value!r}.")
-        if int in kinds and value % 1:
-            raise UserError(f"--{name} must be a whole number, not {value}.")
-        return int(value) if int in kinds else value
-    elif isinstance(value, str | Path):
-        return Path(value) if Path in kinds else str(value)
-    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,23 +111,14 @@ class TrainSettings(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for spec in fields(self):
-            value = _as_flag(spec, getattr(self, spec.name), spec.type)
-            object.__setattr__(self, spec.name, value)  # the dataclass is frozen
         if self.preset not in (None, *PRESETS):
             raise UserError(f"--preset {self.preset} is not known. Use one of {', '.join(PRESETS)}.")
         if self.gradient_accumulation_steps and not self.batch_size:
+            raise UserError("--gradient_accumulation_steps needs --batch_size. Or use --total_batch_size.")
+        if not self.dry_run and (self.gpu or self.world_size or self.vocab_size):
             raise UserError(
-                "--gradient_accumulation_steps needs --batch_size. Or give --total_batch_size alone."
-            )
-        if self.gpu and not self.dry_run:
-            raise UserError(
-                "--gpu goes with --dry_run. To choose among this machine's GPUs, use --device cuda:N."
-            )
-        if not self.dry_run and (self.world_size or self.vocab_size):
-            raise UserError(
-                "--world_size and --vocab_size go with --dry_run. A real run takes its ranks from torchrun "
-                "and its vocabulary from the tokenizer."
+                "--gpu, --world_size and --vocab_size go with --dry_run. A real run takes its GPU from "
+                "--device cuda:N, its ranks from torchrun and its vocabulary from the tokenizer."
             )
 
 

@@ -81,9 +81,7 @@ def gradients(model: nn.Module) -> list[Tensor]:
     return [local(weight.grad) for weight in model.parameters() if weight.grad is not None]
 
 
-def run_passes(
-    state: TrainState, batches: Sequence[Any], position: int, forward_backward: ForwardBackward
-) -> Update:
+def run_passes(state: TrainState, batches: Any, position: int, forward_backward: ForwardBackward) -> Update:
     """Run the script's step on each micro-batch, which leaves the gradients times the loss scale."""
     device = state.plan.device
     state.model.zero_grad()
@@ -111,9 +109,8 @@ def run_passes(
 
     norm = nn.utils.get_total_norm(gradients(state.model)).to(device)
     copies = 1 if state.plan.sharded else world_size()  # of each gradient, over the ranks
-    squared_norm, *totals = all_reduce(
-        torch.stack((norm**2 / copies, *sums.values()))
-    ).tolist()  # the one sync
+    figures = torch.stack((norm**2 / copies, *sums.values()))
+    squared_norm, *totals = all_reduce(figures).tolist()  # the one sync with the GPU
     means = {name: total / count for name, total in zip(sums, totals, strict=True)}
     return Update(position, means.pop("loss"), math.sqrt(squared_norm) / state.loss_scale, targets, means)
 
@@ -158,22 +155,15 @@ def _stop_compiling(state: TrainState, error: Exception) -> str:
     state.loss_kernel = None
     for block in state.model.model.layers:
         block._compiled_call_impl = None
-    cause = f"torch.compile failed ({repr(error)[:200]})"
-    return f"warning: {cause}; redone eagerly, and training goes on without it"
+    return f"warning: torch.compile failed ({error!r:.200}); redone eagerly, and training goes on without it"
 
 
 def _use_less_memory(state: TrainState) -> str:
-    if state.plan.batch_size > 1:
-        plan = replace(state.plan, batch_size=state.plan.batch_size // 2)
-    elif not state.plan.recompute:
-        plan = replace(state.plan, recompute=True)
-    else:
-        raise UserError(
-            "out of memory at --batch_size 1 with gradient checkpointing. Free the GPU, then pass --resume."
-        )
-    flags = f"--batch_size {plan.batch_size}"
-    if plan.recompute:
-        flags += " --recompute on"
+    size = state.plan.batch_size
+    if size == 1 and state.plan.recompute:
+        raise UserError("out of memory at --batch_size 1 with --recompute on. Free the GPU, then --resume.")
+    plan = replace(state.plan, batch_size=size // 2) if size > 1 else replace(state.plan, recompute=True)
+    flags = f"--batch_size {plan.batch_size}" + (" --recompute on" if plan.recompute else "")
     if world_size() > 1:  # the others are inside a collective, so a retry would hang or mix up gradients
         raise UserError(f"rank {rank()} ran out of memory. Continue with: --resume {flags}")
     state.plan = plan

@@ -2,9 +2,11 @@
 
 import hashlib
 import itertools
+import os
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -14,15 +16,14 @@ from torch import Tensor
 
 from cli import UserError, shell_line
 from model import Llama
-from storage import read_json, write_json
-from tokenizer.codec import Tokenizer
+from storage import read_blocks, read_json, write_json
+from tokenizer.base import Tokenizer
 from training.distributed import copy_into
-from training.init import allocate, stored_buffers, without_weights
-from training.locate import list_checkpoints
-from training.lora import base_link, base_of, find_adapters, merge_adapters, quantized
+from training.init import stored_buffers
+from training.locate import base_of, hub_origin, list_checkpoints
+from training.lora import NamedTensors, find_adapters, merge_adapters, quantized
 from training.model_config import read_config, write_config
 
-NamedTensors = Iterable[tuple[str, Tensor]]
 _FILE_BYTES = 2 * 2**30  # also the most that saving holds in host memory
 _CHECKSUMS = "checksums.json"
 
@@ -42,7 +43,9 @@ def write_tensors(folder: Path, stem: str, tensors: NamedTensors, allow_infinite
     held: dict[str, Tensor] = {}
     size = 0
 
-    def flush(file: str) -> None:
+    def flush(is_last: bool) -> None:
+        number = len(set(files.values())) + 1
+        file = f"{stem}.safetensors" if is_last and number == 1 else f"{stem}-{number:05d}.safetensors"
         try:
             save_file(held, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:
@@ -51,25 +54,19 @@ def write_tensors(folder: Path, stem: str, tensors: NamedTensors, allow_infinite
         files.update(dict.fromkeys(held, file))
         held.clear()
 
-    def numbered() -> str:
-        return f"{stem}-{len(set(files.values())) + 1:05d}.safetensors"
-
     for name, tensor in tensors:
         if not (allow_infinite or _is_finite(tensor)):
             raise NonFiniteError(f"{name} holds NaN or infinity, so nothing was saved.")
         if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > _FILE_BYTES:
-            flush(numbered())
+            flush(is_last=False)
         held[name] = tensor.detach().cpu().contiguous()
         if sum(other.untyped_storage() is held[name].untyped_storage() for other in held.values()) > 1:
             held[name] = held[name].clone()  # safetensors refuses tensors that share memory
         size += tensor.nbytes
-    if files:
-        flush(numbered())
-        write_json(
-            folder / f"{stem}.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files}
-        )
-    else:
-        flush(f"{stem}.safetensors")
+    flush(is_last=True)
+    if len(set(files.values())) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
 def _tensor_files(folder: Path, stem: str) -> list[Path]:
@@ -80,7 +77,7 @@ def _tensor_files(folder: Path, stem: str) -> list[Path]:
     raise UserError(f"{folder} has no {stem}.safetensors. Pickled weights are not opened: they can run code.")
 
 
-def read_tensors(folder: Path, stem: str, allow_infinite: bool = False) -> Iterator[tuple[str, Tensor]]:
+def read_tensors(folder: Path, stem: str, allow_infinite: bool = False) -> NamedTensors:
     for path in _tensor_files(folder, stem):
         try:
             with safe_open(path, "pt") as file:
@@ -114,36 +111,31 @@ def weights_fingerprint(folder: Path) -> str:
 
 def is_same_model(folder: Path, fingerprint: str | None) -> bool:
     """Whatever a run points to by its path is checked here: another model may lie there by now."""
-    try:
+    with suppress(UserError, OSError):
         return weights_fingerprint(folder) == fingerprint
-    except (UserError, OSError):
-        return False
+    return False
 
 
 def checked_base(checkpoint: Path) -> Path:
     """The model that these adapters were trained on."""
     base = base_of(checkpoint)
     if not is_same_model(base, read_json(checkpoint / "lora.json", "fingerprint")["fingerprint"]):
-        raise UserError(
-            f"{checkpoint} holds LoRA adapters for {base}, which is gone or has changed. "
-            "Put that model back there, or a link to it."
-        )
+        fault = "which is gone or has changed. Put that model back there, or a link to it"
+        raise UserError(f"{checkpoint} holds LoRA adapters for {base}, {fault}.")
     return base
 
 
-def write_lora_base(folder: Path, base: Path, fingerprint: str | None = None) -> None:
-    fingerprint = fingerprint or weights_fingerprint(base)
-    write_json(folder / "lora.json", base_link(folder, base) | {"fingerprint": fingerprint})
+def write_lora_base(folder: Path, base: Path, fingerprint: str) -> None:
+    """By a relative path, so that a project can be moved with its runs in it."""
+    place = base.resolve()
+    with suppress(ValueError):  # no relative path leads to another of Windows' drives
+        place = Path(os.path.relpath(place, folder.resolve()))
+    link = {"base": place.as_posix(), **hub_origin(base), "fingerprint": fingerprint}
+    write_json(folder / "lora.json", link)
 
 
 def _checksum(path: Path) -> int | None:
-    if not path.is_file():
-        return None
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            total = zlib.crc32(block, total)
-    return total
+    return reduce(lambda crc, block: zlib.crc32(block, crc), read_blocks(path), 0) if path.is_file() else None
 
 
 def write_checksums(folder: Path) -> None:
@@ -165,27 +157,25 @@ def is_damaged(folder: Path) -> bool:
 
 def verify_checksums(folder: Path) -> None:
     """Refuse a model of ours whose files are not as they were saved. Other folders have no checksums."""
-    if (folder / _CHECKSUMS).exists() and (
-        changed := changed_files(folder, ("optimizer", "training", "run"))
-    ):
+    changed = (folder / _CHECKSUMS).exists() and changed_files(folder, ("optimizer", "training", "run"))
+    if changed:
         cause = f"{folder / changed[0]} is damaged, missing or edited: it does not match its checksum."
         try:
             deque(read_weights(folder), maxlen=0)
         except UserError as error:  # which can say more
             cause = str(error)
         if folder.name == "final" and (checkpoints := list_checkpoints(folder.parent)):
-            last = checkpoints[max(checkpoints)]
             flags = shell_line("--resume", "--out_dir", folder.parent)
-            cause += f" To rebuild final/ from {last}, run the script that trained it with: {flags}."
+            cause += f" To rebuild final/ from {checkpoints[-1]}, run its script with: {flags}."
         raise UserError(f"{cause} If {changed[0]} was edited on purpose, delete {folder / _CHECKSUMS}.")
+    if holds_adapters(folder):
+        verify_checksums(checked_base(folder))
 
 
-def read_weights(folder: Path) -> Iterator[tuple[str, Tensor]]:
+def read_weights(folder: Path) -> NamedTensors:
     """A model's weights under their stock names; a LoRA checkpoint's merged into its base."""
     if holds_adapters(folder):
-        base = checked_base(folder)
-        verify_checksums(base)
-        yield from merge_adapters(read_weights(base), dict(read_tensors(folder, "adapter")))
+        yield from merge_adapters(read_weights(checked_base(folder)), dict(read_tensors(folder, "adapter")))
         return
     tied, embedding = read_config(folder).tie_word_embeddings, None
     for name, weight in read_tensors(folder, "model"):
@@ -211,23 +201,14 @@ def fill(targets: dict[str, Tensor], tensors: NamedTensors, source: Path) -> Non
         raise UserError(f"{source} lacks {min(missing)}.")
 
 
-def load_weights(model: Llama, folder: Path) -> None:
-    """All but LoRA's adapters. A fork's buffer that the folder lacks keeps its value."""
-    tensors, buffers = dict[str, Tensor](model.named_parameters()), stored_buffers(model)
-    base = {name: tensors[name] for name in tensors.keys() - find_adapters(tensors).keys()}
-    fill(base | buffers, itertools.chain(buffers.items(), quantized(model, read_weights(folder))), folder)
-
-
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
-    verify_checksums(folder)
-    model = without_weights(lambda: Llama(read_config(folder))).to(dtype)
-    allocate(model, device)
-    load_weights(model, folder)
-    return model.eval()
+def load_weights(model: Llama, tensors: NamedTensors, source: Path) -> None:
+    """All but LoRA's adapters. A fork's buffer that `tensors` lacks keeps its value."""
+    weights, buffers = dict[str, Tensor](model.named_parameters()), stored_buffers(model)
+    base = {name: weights[name] for name in weights.keys() - find_adapters(weights).keys()}
+    fill(base | buffers, itertools.chain(buffers.items(), quantized(model, tensors)), source)
 
 
 def save_model(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder, "model", (*model.named_parameters(), *stored_buffers(model).items()))
     write_config(folder, model, tokenizer, model.lm_head.weight.dtype)
-    tokenizer.save(folder)

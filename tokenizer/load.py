@@ -83,10 +83,9 @@ def _chat_format(tokenizer: Tokenizer, template: Any, stop_ids: Any, folder: Pat
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     if not template:  # a base model: words that it has seen, where a control token would mean a new document
-        bos: Parts = [tokenizer.start_id] if tokenizer.add_bos else []
-        prefix: dict[str, Parts] = {"system": bos, "user": ["User: "], "assistant": ["Assistant:"]}
+        prefix: dict[str, Parts] = {"system": tokenizer.bos, "user": ["User: "], "assistant": ["Assistant:"]}
         suffix: dict[str, Parts] = {"system": ["\n\n"], "user": ["\n\n"], "assistant": [tokenizer.eos_id]}
-        return ChatFormat(prefix, suffix, stops, bos, lead=" ")
+        return ChatFormat(prefix, suffix, stops, tokenizer.bos, lead=" ")
     try:
         return Template(template, tokenizer.controls, tokenizer.config).chat_format(stops)
     except ValueError as error:
