@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from cli import UserError, command, flag, launch
+from cli import UserError, flag, launch
 from corpus.pretraining import count_tokens, load_pretraining, shared_tokenizer
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_DIR, prepare_sample
 from model import PRESETS, Llama, ModelConfig
 from runtime.plan import choose_plan, preset_for_hours, print_plan
-from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide
+from runtime.run_config import decide, load_config
 from training.batches import MicroBatch
 from training.build import build_model
 from training.config import Objective, RunConfig
@@ -100,21 +99,17 @@ def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
     with process_group(flags.device):
         config = load_config(flags, "pretrain")  # new, resumed or continued: only this call knows
-        settings = replace(config.settings, data_dir=_data_folders(config.settings))
-        settings, notes = (settings, []) if config.shape else _with_preset(settings)
-        config.settings = settings
-        config.shape = config.shape or model_config(settings, _vocab_size(settings))  # or a saved model's
+        config.settings = replace(config.settings, data_dir=_data_folders(config.settings))
         data = _load_data(config)
-        data.summary.extend(notes)
         default_recipe = tuning_recipe if config.source else pretraining_recipe
-        config.recipe = config.recipe or default_recipe(settings, config.shape, data)
+        config.recipe = config.recipe or default_recipe(config.settings, config.shape, data)
         decide(config, data)
         if config.finished:
-            return settings.out_dir
+            return config.settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
-        if settings.dry_run:
+        if flags.dry_run:
             print_plan(config, plan, data)
-            return settings.out_dir
+            return config.settings.out_dir
         model = build_model(config, plan)
         optimizers = build_optimizers(model, config.recipe)
         objective = Objective(forward_backward, keep_best=True, next_command=("sft", "--init_from"))
@@ -131,61 +126,50 @@ def _data_folders(settings: Settings) -> tuple[str, ...]:
     return tuple(str(Path(name)) for name in named) or (str(prepare_sample()),)
 
 
-def _with_preset(settings: Settings) -> tuple[Settings, list[str]]:
-    """The largest that the text can feed, up to base or as far as --hours allows; and the reason."""
-    if settings.preset or not (settings.data_dir or settings.hours):
-        return settings, []
-    tokens = _corpus_tokens(settings)
-    fed, why = [name for name in PRESETS if tokens >= least_text(name)], f"the corpus has {tokens:,} tokens"
-    if settings.hours and not (settings.dim or settings.n_layers):
-        shapes = {name: model_config(replace(settings, preset=name), _vocab_size(settings)) for name in fed}
-        preset, reason = preset_for_hours(settings, shapes)
-    elif "base" in fed:
-        preset, reason = "base", f"{why}, and larger sizes are chosen only by --hours"
-    else:
-        larger = list(PRESETS)[len(fed)]
-        preset, reason = fed[-1], f"{why}, and the next size, {larger}, needs {least_text(larger):,}"
-    return replace(settings, preset=preset), [f"preset {preset}: {reason}"]
-
-
-def _corpus_tokens(settings: Settings) -> int:
-    return count_tokens([Path(name) for name in settings.data_dir]) if settings.data_dir else _ANY_AMOUNT
-
-
-def _vocab_size(settings: Settings) -> int | None:
-    if not settings.data_dir:
-        return settings.vocab_size
-    named = find_tokenizer(settings.tokenizer) if settings.tokenizer else None
-    return shared_tokenizer([Path(name) for name in settings.data_dir], named).vocab_size
-
-
 def _load_data(config: RunConfig) -> Data:
-    """Also gives `config` its tokenizer."""
-    settings, shape = config.settings, config.shape
-    length, folders = row_length(settings, shape), [Path(name) for name in settings.data_dir]
-    if not folders:  # a dry run
+    """Also gives `config` its tokenizer and, unless a saved model brings one, a shape that suits the data."""
+    settings, model = config.settings, config.checkpoint or config.source
+    folders, vocab_size, notes = [Path(name) for name in settings.data_dir], settings.vocab_size, []
+    if folders:
+        named = [find_tokenizer(settings.tokenizer)] if settings.tokenizer else []
+        tokenizer = config.tokenizer = shared_tokenizer(folders, [model, *named] if model else named)
+        tokenizer.can_chat, vocab_size = False, tokenizer.vocab_size
+    if not (config.shape or settings.preset) and (folders or settings.hours):
+        preset, reason = _choose_preset(settings, vocab_size)
+        config.settings, notes = replace(settings, preset=preset), [f"preset {preset}: {reason}"]
+    shape = config.shape = config.shape or model_config(config.settings, vocab_size)
+    length, version = row_length(settings, shape), config.record["revision"]
+    if folders:
+        data = load_pretraining(folders, settings.data_weights, tokenizer, length, settings.seed, version)
+    else:
         embeddings = shape.vocab_size * shape.hidden_size * (1 if shape.tie_word_embeddings else 2)
         tokens = _ANY_AMOUNT if settings.hours else 20 * (layer_parameters(shape) + embeddings)
-        return assumed_data(made_up_row(length, packed=False), 1 + tokens // length)
-
-    model, version = config.checkpoint or config.source, config.record["revision"]
-    named = find_tokenizer(settings.tokenizer) if settings.tokenizer else None
-    if not all((folder / "meta.json").exists() for folder in folders):  # bare .bin files bring no tokenizer
-        named = named or model
-    data, tokenizer = load_pretraining(folders, settings.data_weights, named, length, settings.seed, version)
-    config.tokenizer = config.tokenizer or tokenizer  # the model's has its chat format
-    config.tokenizer.can_chat, data.is_sample = False, folders == [SAMPLE_DIR]
-    if config.tokenizer.fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"{folders[0]} was made with another tokenizer than {model}'s. "
-            f"Prepare it again: {command('data_process')} ... --tokenizer {model}"
-        )
-    if data.is_sample:
+        data = assumed_data(made_up_row(length, packed=False), 1 + tokens // length)
+    if folders == [SAMPLE_DIR]:
+        data.is_sample = True
         data.summary.append(
             f"this trains on the sample, as it does until data_process.py has made {_DEFAULT_DATA}. "
             "The sample is small enough to be learnt by heart, so expect a high val_loss"
         )
+    data.summary += notes
     return data
+
+
+def _choose_preset(settings: Settings, vocab_size: int | None) -> tuple[str, str]:
+    """The largest that the text can feed, up to base or as far as --hours allows; and the reason."""
+    tokens = _corpus_tokens(settings)
+    fed, why = [name for name in PRESETS if tokens >= least_text(name)], f"the corpus has {tokens:,} tokens"
+    if settings.hours and not (settings.dim or settings.n_layers):
+        shapes = {name: model_config(replace(settings, preset=name), vocab_size) for name in fed}
+        return preset_for_hours(settings, shapes)
+    if "base" in fed:
+        return "base", f"{why}, and larger sizes are chosen only by --hours"
+    larger = list(PRESETS)[len(fed)]
+    return fed[-1], f"{why}, and the next size, {larger}, needs {least_text(larger):,}"
+
+
+def _corpus_tokens(settings: Settings) -> int:
+    return count_tokens([Path(name) for name in settings.data_dir]) if settings.data_dir else _ANY_AMOUNT
 
 
 def model_config(settings: Settings, vocab_size: int | None) -> ModelConfig:

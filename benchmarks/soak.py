@@ -37,6 +37,7 @@ from tqdm import tqdm
 import cli
 from corpus.finetuning import load_finetuning
 from corpus.pretraining import load_pretraining
+from corpus.rows import DATA_VERSION
 from corpus.sample import SAMPLE_CHATS, SAMPLE_DIR, SAMPLE_PAIRS, prepare_sample
 from inference.opening import load_model
 from runtime.curves import read_metrics
@@ -437,7 +438,7 @@ def judge(model, rows):
 def rates(count, generator):
     succeed(f"{PRETRAIN} --max_steps 100 --out_dir base")
     base, outcomes, least = Path("base/final"), collections.Counter(), 9.0
-    text = load_pretraining([Path("tokens")], None, None, 64, 0)[0].train
+    text = load_pretraining([Path("tokens")], (), load_tokenizer(base), 64, 0, DATA_VERSION).train
     chats = load_finetuning([str(SAMPLE_CHATS)], load_tokenizer(base), 64, 0, "utf-8", False).train
     model = load_model(base, torch.device("cpu"), torch.float32)
     starts = {"sft": judge(model, chats)[0]}

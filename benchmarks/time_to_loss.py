@@ -24,7 +24,8 @@ from plain import nanochat, tensors
 
 import data_process
 from corpus.pretraining import load_pretraining
-from corpus.rows import IGNORE
+from corpus.rows import DATA_VERSION, IGNORE
+from tokenizer.load import load_tokenizer
 from training.devices import autocast, pick_device
 from training.recipe import layer_parameters
 
@@ -36,7 +37,10 @@ class Contestant:
 
     def __init__(self, name, size, options):
         self.name, self.size, self.options = name, size, options
-        self.data, tokenizer = load_pretraining([options.data_dir], None, None, options.length, options.seed)
+        tokenizer = load_tokenizer(options.data_dir)
+        self.data = load_pretraining(
+            [options.data_dir], (), tokenizer, options.length, options.seed, DATA_VERSION
+        )
         dim, layers = map(int, size.split("x"))
         flags = {"dim": dim, "n_layers": layers, "n_heads": dim // options.head_dim, "tie_embeddings": "off"}
         self.shape = default_config("tiny", tokenizer.vocab_size, options.length, **flags)

@@ -46,18 +46,12 @@ class _Windows:
 
 
 def load_pretraining(
-    folders: Sequence[Path],
-    weights: Sequence[float] | None,
-    tokenizer_path: Path | None,
-    length: int,
-    seed: int,
-    version: int = DATA_VERSION,
-) -> tuple[Data, Tokenizer]:
+    folders: list[Path], weights: Sequence[float], tokenizer: Tokenizer, length: int, seed: int, version: int
+) -> Data:
     """Without `weights`, each folder's share is its size, so an epoch is one pass over each."""
     check_weights(weights, len(folders), "--data_dir")
     if len({folder.resolve() for folder in folders}) < len(folders):
         raise UserError("--data_dir names a folder twice. To see more of it, use --data_weights.")
-    tokenizer = shared_tokenizer(folders, tokenizer_path)
     train: dict[str, Rows] = {}
     validation: dict[str, Rows] = {}
     summary = []
@@ -80,7 +74,7 @@ def load_pretraining(
         digest.update(content)
         fingerprints.append(hashlib.sha256(tokenizer.fingerprint.encode() + content).hexdigest())
     mix = Mix(train, weights or [len(rows) for rows in train.values()], fingerprints)
-    return Data(mix, validation, digest.hexdigest(), summary), tokenizer
+    return Data(mix, validation, digest.hexdigest(), summary)
 
 
 def is_data_folder(path: Path) -> bool:
@@ -89,7 +83,7 @@ def is_data_folder(path: Path) -> bool:
 
 def held_out_tokens(folder: Path, tokenizer: Tokenizer) -> TokenStream:
     """A data folder's validation tokens, for a model that has `tokenizer`."""
-    if shared_tokenizer([folder], None).fingerprint != tokenizer.fingerprint:
+    if shared_tokenizer([folder]).fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{folder} was made with another tokenizer than the model's. Score the text files instead, "
             "or make the folder again with --tokenizer MODEL."
@@ -102,42 +96,36 @@ def count_tokens(folders: Sequence[Path]) -> int:
     return sum(span.stop - span.start for folder in folders for span in _splits(folder)[0])
 
 
-def shared_tokenizer(folders: Sequence[Path], tokenizer_path: Path | None) -> Tokenizer:
-    origin = tokenizer_path
-    tokenizer = load_tokenizer(origin) if origin else None
+def shared_tokenizer(folders: Sequence[Path], named: Sequence[Path] = ()) -> Tokenizer:
+    """The first of those `named`, or else the folders'. All must be the same. Bare .bin files bring none."""
+    found = {place: load_tokenizer(place) for place in named}
     for folder in folders:
-        if not (folder / "meta.json").exists():
-            _bare_files(folder)  # refuses a folder that has none
-            if not tokenizer_path:
-                raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
-            continue
-        meta, own = read_json(folder / "meta.json", "tokenizer_fingerprint"), load_tokenizer(folder)
-        if own.fingerprint != meta["tokenizer_fingerprint"]:
-            raise UserError(
-                f"{folder / 'tokenizer.model'} is not the tokenizer that made the shards beside it. "
-                "Put that one back, or run data_process.py again."
-            )
-        if tokenizer is None:
-            origin, tokenizer = folder, own
-        elif own.fingerprint != tokenizer.fingerprint:
-            raise UserError(
-                f"{folder} was made with another tokenizer than {origin}. "
-                f"Make it again with: data_process.py --tokenizer {origin}"
-            )
-    assert tokenizer
+        if (folder / "meta.json").exists():
+            own = found.setdefault(folder, load_tokenizer(folder))
+            if own.fingerprint != read_json(folder / "meta.json").get("tokenizer_fingerprint"):
+                raise UserError(
+                    f"{folder / 'tokenizer.model'} is not the tokenizer that made the shards beside it. "
+                    "Put that one back, or run data_process.py again."
+                )
+        elif _bare_files(folder) and not named:
+            raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
+    origin, tokenizer = next(iter(found.items()))
+    if others := [place for place, own in found.items() if own.fingerprint != tokenizer.fingerprint]:
+        remedy = f"Prepare it again: {command('data_process')} ... --tokenizer {origin}"
+        raise UserError(f"{others[0]} was made with another tokenizer than {origin}'s. {remedy}")
     return tokenizer
 
 
 def _bare_files(folder: Path) -> list[Path]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
-    files = [path for path in paths if path.suffix.lower() == ".bin" and path.is_file()]
+    files = [one for one in paths if one.suffix.lower() == ".bin" and one.is_file() and one.name[0] != "."]
     if not files:
         cause = "holds no meta.json and no .bin files" if folder.exists() else "does not exist"
         raise UserError(
             f"{folder} {cause}. If the data has moved, name its place with --data_dir. "
             f"To make a data folder: {command('data_process')} YOUR_FILES"
         )
-    return [path for path in files if not path.name.startswith(".")]
+    return files
 
 
 def _splits(folder: Path, bare_width: int | None = None, version: int = DATA_VERSION) -> tuple[list, ...]:

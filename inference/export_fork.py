@@ -1,10 +1,7 @@
 """Makes a fork's model a stock LLaMA, by leaving out the parts that only its training uses."""
 
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, field, fields, make_dataclass, replace
-from typing import Any
-
-import torch
+from dataclasses import asdict, field, fields, make_dataclass
 
 from cli import UserError
 from model import Llama
@@ -23,16 +20,11 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "
             "with chat.py and eval.py."
         )
-    if dropped and not _same_logits_without(model, dropped):
-        raise UserError(
-            f"--drop {' '.join(drop)} changes the model's output, so not only training uses it. "
-            "Run the model with chat.py and eval.py."
-        )
     if not computes_stock(model.config):
-        raise UserError(
-            "model.py does not compute a stock LLaMA, so other runtimes would give other logits. "
-            "Run the model with chat.py and eval.py."
-        )
+        cause = "model.py does not compute a stock LLaMA"
+        if drop:
+            cause = f"--drop {' '.join(drop)} changes the model's output, or {cause}"
+        raise UserError(f"{cause}. Other runtimes would differ, so run the model with chat.py and eval.py.")
     values = asdict(model.config)
     for name in dropped - values.keys():
         module, _, attribute = name.rpartition(".")
@@ -48,25 +40,3 @@ def _parts_named(name: str, foreign: list[str]) -> list[str]:
         return parts
     added = ", ".join(foreign[:10]) or "nothing"
     raise UserError(f"--drop {name} matches no weight or config field that a fork added. This adds {added}.")
-
-
-@torch.no_grad()
-def _same_logits_without(model: Llama, dropped: set[str]) -> bool:
-    """Tried on a copy whose dropped fields are switched off, and whose dropped weights are NaN."""
-    defaults = {f.name: f.default for f in fields(model.config) if f.default is not MISSING}
-    config = replace(model.config, **{name: _off(defaults[name]) for name in dropped & defaults.keys()})
-    copy = Llama(config).to(model.lm_head.weight.dtype).eval()
-    weights = model.state_dict()
-    for name, tensor in copy.state_dict().items():
-        if name in dropped:
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-        elif name in weights and tensor.shape == weights[name].shape:
-            tensor.copy_(weights[name])
-    tokens = torch.arange(min(64, config.vocab_size, config.max_position_embeddings))[None]
-    return torch.allclose(copy(tokens), model(tokens), atol=1e-4)
-
-
-def _off(default: Any) -> Any:
-    if isinstance(default, bool):
-        return False
-    return 0.0 if isinstance(default, float) and default != 1 else default

@@ -29,7 +29,7 @@ from runtime.time_budget import Clock
 from storage import remove_folder, write_json
 from training.batches import Loader
 from training.build import train_state
-from training.config import Objective, Plan, Recipe, RunConfig, TrainState
+from training.config import Objective, Plan, RunConfig, TrainState
 from training.devices import cap_memory, peak_memory
 from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
 from training.fast_paths import check_fast_paths
@@ -75,10 +75,9 @@ def start_run(
 
 class Run:
     def __init__(self, state: TrainState, data: Data, folder: RunFolder) -> None:
-        self.state = state
-        self.config, self.model, self.optimizers = state.config, state.model, state.optimizers
-        self.data = data
-        self.folder = folder.path
+        self.state, self.model, self.optimizers = state, state.model, state.optimizers
+        self.config, self.recipe = state.config, state.config.recipe
+        self.data, self.folder = data, folder.path
         self.log = Log(folder)
         self.loader = Loader(data.train, state.plan.device)
         self.progress = Progress()
@@ -87,10 +86,6 @@ class Run:
         self._clock = Clock(state.config.started)
         self._saved_step, self._saved_at = -1, 0.0
         self._signal = 0
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.config.recipe
 
     @property
     def step(self) -> int:

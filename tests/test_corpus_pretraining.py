@@ -6,12 +6,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from toys import pretraining_data as load
 
 from cli import UserError
 from corpus import shards
 from corpus.mixing import shuffled
 from corpus.prepare import ShardSettings, prepare
-from corpus.pretraining import count_tokens, load_pretraining
+from corpus.pretraining import count_tokens, shared_tokenizer
 from corpus.rows import IGNORE
 from tokenizer.train import train_tokenizer
 
@@ -34,10 +35,6 @@ def make(folder, languages, model):
         path.write_text(json.dumps(TEXTS[path.stem]))
     prepare(files, Path(folder), ShardSettings(tokenizer=model, workers=1))
     return Path(folder)
-
-
-def load(*folders, weights=None, tokenizer=None, length=16, seed=0):
-    return load_pretraining(folders, weights, tokenizer, length, seed)[0]
 
 
 def stream(folder, split):
@@ -78,7 +75,7 @@ def test_an_epoch_covers_the_stream_across_shards(model, monkeypatch):
 
 def test_both_languages_come_early_and_each_epoch_has_a_new_order(model):
     folder = make("both", ["zh", "en"], model)
-    data, tokenizer = load_pretraining([folder], None, None, 16, 0)
+    data, tokenizer = load(folder), shared_tokenizer([folder])
     first = inputs(data.train, range(20))
     assert {tokenizer.decode(ids).isascii() for ids in first} == {True, False}
     assert first == inputs(load(folder).train, range(20))
@@ -198,7 +195,7 @@ def test_of_bare_splits_val_is_held_out_and_test_is_not_read(model):
     assert "test.bin" in data.summary[-1] and count_tokens([folder]) == 5000
     assert set(np.ravel(inputs(data.train, range(len(data.train))))) == {10}
     assert set(data.validation["nano"][0].targets) <= {20, IGNORE}
-    begun = load_pretraining([folder], None, model, 16, 0, version=1)[0]
+    begun = load(folder, tokenizer=model, version=1)
     assert begun.summary == ["nano: 5,940 tokens for training, 60 for validation"]
 
 
@@ -228,6 +225,6 @@ def test_a_model_that_expects_bos_gets_it_before_each_document(model):
     shutil.copy(model, "published")
     Path("published/tokenizer_config.json").write_text('{"add_bos_token": true}')
     folder = make("zh", ["zh"], Path("published"))
-    ids, tokenizer = stream(folder, "train"), load_pretraining([folder], None, None, 16, 0)[1]
+    ids, tokenizer = stream(folder, "train"), shared_tokenizer([folder])
     starts = [0, *(np.flatnonzero(ids == tokenizer.eos_id)[:-1] + 1)]
     assert tokenizer.add_bos and np.flatnonzero(ids == tokenizer.bos_id).tolist() == starts

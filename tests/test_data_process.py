@@ -12,9 +12,9 @@ import pytest
 from scripts import ROOT, call, spawn
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from test_corpus_reader import CLEAN, PAIRS, RECORDS, lines, parquet, save
+from toys import pretraining_data
 
 from corpus import prepare, reader
-from corpus.pretraining import load_pretraining
 from corpus.sample import prepare_sample
 from tokenizer.train import train_tokenizer
 
@@ -270,7 +270,7 @@ def test_the_sample_is_made_once_in_a_folder_of_its_own():
     with ThreadPoolExecutor(3) as ranks:
         (folder,) = set(ranks.map(lambda _: prepare_sample(), range(3)))
     assert list(Path("data").iterdir()) == [folder] != [Path("data/pretrain")]
-    assert load_pretraining([folder], None, None, 128, 0)[0].validation
+    assert pretraining_data(folder, length=128).validation
     before = shard_bytes(folder)
     call("data_process")
     assert shard_bytes(folder) == before

@@ -108,7 +108,7 @@ def plenty(toy, monkeypatch):
 
     def load(folders, weights, named, length, seed, version):
         rows = assumed_data(made_up_row(length, packed=False), 4 * 10**10 // length).train
-        return Data(rows, {"held out": replace(rows, count=1000)}, "", []), tokenizer
+        return Data(rows, {"held out": replace(rows, count=1000)}, "", [])
 
     monkeypatch.setattr(pretrain, "count_tokens", lambda folders: 4 * 10**10)
     monkeypatch.setattr(pretrain, "shared_tokenizer", lambda *_: tokenizer)

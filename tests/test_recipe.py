@@ -38,7 +38,7 @@ def recipe_for(config, tokens, stage="pretrain", **flags):
 
 def choose_preset(tokens):
     with mock.patch("pretrain._corpus_tokens", lambda _: tokens):
-        return pretrain._with_preset(pretrain.Settings(data_dir="text"))[0].preset
+        return pretrain._choose_preset(pretrain.Settings(data_dir="text"), None)[0]
 
 
 def test_each_preset_is_larger_than_the_last_by_under_seven_times():

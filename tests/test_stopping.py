@@ -12,7 +12,7 @@ import faults
 import pytest
 from faults import inject, interrupt
 from scripts import ROOT, call
-from toys import assert_identical, checkpoints, log
+from toys import assert_identical, checkpoints, log, pretraining_data
 
 import pretrain
 from runtime.curves import read_metrics
@@ -91,7 +91,7 @@ def test_a_run_stopped_by_a_bad_training_id_resumes_once_the_shard_is_repaired(t
     """The file is too long to be checked whole at the start."""
     shard, flags = Path("long.bin"), ["--data_dir", "long.bin", "--tokenizer", toy.base]
     shard.write_bytes(sound := (toy.data / "train_00000.bin").read_bytes() * 200)
-    rows = pretrain.load_pretraining([shard], None, toy.data, 32, 0)[0].train
+    rows = pretraining_data(shard, tokenizer=toy.data, length=32).train
     at = 2 * (int(rows.locate(4 * 8).split("tokens ")[1].split()[0].replace(",", "")) + 5)
     shard.write_bytes(sound[:at] + b"\xff\xff" + sound[at + 2 :])
     with pytest.raises(SystemExit, match="id 65535.*saved at step 8"):

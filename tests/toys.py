@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from scripts import ROOT, call
 
 import sft
-from corpus.rows import IGNORE, Row, assumed_data, made_up_row
+from corpus.pretraining import load_pretraining, shared_tokenizer
+from corpus.rows import DATA_VERSION, IGNORE, Row, assumed_data, made_up_row
 from model import Llama, ModelConfig
 from training import step
 from training.batches import Loader
@@ -205,3 +206,8 @@ class RandomRows:
             return Row(ids[:-1], ids[1:], None)
         positions = np.arange(self.length) % random.integers(5, 21)
         return Row(ids[:-1], np.where(positions < 2, IGNORE, ids[1:]), positions)
+
+
+def pretraining_data(*folders, weights=(), tokenizer=None, length=16, seed=0, version=DATA_VERSION):
+    tokenizer = shared_tokenizer(folders, [tokenizer] if tokenizer else [])
+    return load_pretraining(list(folders), weights, tokenizer, length, seed, version)

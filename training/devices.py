@@ -97,10 +97,6 @@ def autocast(model: nn.Module) -> AbstractContextManager:
     return torch.autocast(kind, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)  # MPS only says so
-
-
 def widest_float(device: torch.device) -> torch.dtype:
     """MPS has no float64, and other devices need not."""
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32

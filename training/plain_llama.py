@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import Llama, ModelConfig
+from training.init import stored_buffers
 
 
 def plain_logits(weights: dict[str, Tensor], config: ModelConfig, tokens: Tensor) -> Tensor:
@@ -49,6 +50,8 @@ def computes_stock(config: ModelConfig) -> bool:
         tokens = torch.randint(64, (min(config.max_position_embeddings, 1024),))
         try:
             model = Llama(config).eval()
+            for buffer in stored_buffers(model).values():  # as training may leave them
+                buffer += torch.rand(buffer.shape) if buffer.is_floating_point() else True
             for name, weight in model.named_parameters():
                 weight.normal_(float(weight.ndim == 1), 0.12 if ".layers." in name else 1.0)
             found, expected = model(tokens[None])[0], plain_logits(model.state_dict(), config, tokens)

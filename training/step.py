@@ -14,7 +14,6 @@ from cli import UserError
 from training.batches import to_device
 from training.config import ForwardBackward, TrainState
 from training.devices import autocast as autocast  # the scripts take it from here
-from training.devices import is_out_of_memory
 from training.distributed import all_reduce, fail_together, local, rank, world_size
 from training.loss import compiled_kernel
 
@@ -142,7 +141,7 @@ def with_retries(state: TrainState, passes: Callable[[], _T]) -> _T:
         except (UserError, OSError):
             raise
         except Exception as error:  # the backward pass is compiled at first use, and may raise anything
-            if not is_out_of_memory(error):
+            if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):  # as on MPS
                 state.events.append(("compile", _stop_compiling(state, error)))
                 continue
         state.events.append(("out_of_memory", _use_less_memory(state)))  # the traceback has let go by now
