@@ -60,11 +60,10 @@ def main(settings: Settings) -> None:
 
 def _reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message]) -> list[Message]:
     """Print the next answer. Returns the conversation that the model still sees, with that answer."""
-    limit = generator.sampling.max_new_tokens
-    messages = fit_conversation(tokenizer, messages, generator.context, limit)
+    messages = fit_conversation(tokenizer, messages, generator.context, generator.sampling.max_new_tokens)
     text = _print(reply(generator, tokenizer, messages))
-    if generator.written[-1] not in tokenizer.chat.stop_ids:
-        cause = "--max_new_tokens" if len(generator.written) == limit else "the end of the context"
+    if generator.ids[-1] not in tokenizer.chat.stop_ids:
+        cause = "--max_new_tokens" if len(generator.ids) < generator.context else "the end of the context"
         notice(f"(Cut off by {cause}.)")
     return [*messages, Message("assistant", text)]
 

@@ -72,22 +72,17 @@ def _print_groups(table: pd.DataFrame) -> None:
         return
     varied = [name for name in table.columns if name not in ("state", "seed", *_RESULTS)]
     labels = [", ".join(f"{name} {run[name] or '-'}" for name in varied) for _, run in finished.iterrows()]
-    by_seed = {
-        label or "all": runs.final_val_loss.astype(float).groupby(runs.seed).mean()
-        for label, runs in finished.groupby(pd.Index(labels), sort=False)
-    }
-    if all(len(losses) < 2 for losses in by_seed.values()):
+    finished = finished.assign(group=[label or "all" for label in labels]).astype({"final_val_loss": float})
+    by_seed = finished.pivot_table("final_val_loss", "seed", "group", sort=False)  # a column for each group
+    if (by_seed.count() < 2).all():
         return
-    first, rows = next(iter(by_seed.values())), {}
-    for label, losses in by_seed.items():
-        rows[label] = {"seeds": len(losses), "mean": losses.mean(), "std": losses.std()}
-        if losses is not first:
-            paired = (losses - first).dropna()
-            rows[label] |= {"pairs": len(paired), "difference": paired.mean(), "its std": paired.std()}
+    groups = pd.DataFrame({"seeds": by_seed.count(), "mean": by_seed.mean(), "std": by_seed.std()})
+    if len(groups) > 1:
+        paired = by_seed.iloc[:, 1:].sub(by_seed.iloc[:, 0], axis=0)
+        groups = groups.assign(pairs=paired.count(), difference=paired.mean(), **{"its std": paired.std()})
     print("\nfinal_val_loss over seeds, and the paired difference from the first group:")
-    groups = pd.DataFrame.from_dict(rows, orient="index")
     counts = {"pairs": "{:.0f}".format}
-    say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts))
+    say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts, index_names=False))
 
 
 def _matches(name: str) -> list[str]:

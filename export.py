@@ -82,7 +82,7 @@ def main(settings: Settings) -> None:
         return
     with _draft(out) as draft:
         save_model(draft, model, tokenizer)
-        write_model_card(draft, out.name, model, source)
+        write_model_card(draft, out.name, model, tokenizer.can_chat, source)
     print(f"Wrote {out} ({dtype}). Next: {command('chat', '--model', out)}")
 
 

@@ -1,5 +1,6 @@
 """The installed command: `crialm pretrain ...` does what `python pretrain.py ...` does in a checkout."""
 
+import argparse
 import runpy
 import sys
 from pathlib import Path
@@ -8,12 +9,9 @@ _SCRIPTS = ("data_process", "pretrain", "sft", "dpo", "chat", "eval", "compare",
 
 
 def main() -> None:
-    usage = f"usage: crialm {{{','.join(_SCRIPTS)}}} [--help] ..."
-    if sys.argv[1:2] in (["-h"], ["--help"]):
-        print(usage)
-        return
-    if len(sys.argv) < 2 or sys.argv[1] not in _SCRIPTS:
-        sys.exit(usage)
+    parser = argparse.ArgumentParser("crialm", usage=f"crialm {{{','.join(_SCRIPTS)}}} [--help] ...")
+    parser.add_argument("script", choices=_SCRIPTS)
+    parser.parse_args(sys.argv[1:2])  # the other words are the script's
     folder = Path(__file__).resolve().parent
     sys.path.insert(0, str(folder))
     script = str(folder / f"{sys.argv.pop(1)}.py")

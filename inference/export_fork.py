@@ -1,7 +1,7 @@
 """Makes a fork's model a stock LLaMA, by leaving out the parts that only its training uses."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, field, fields, make_dataclass
+from dataclasses import asdict, make_dataclass
 
 from cli import UserError
 from model import Llama
@@ -12,7 +12,12 @@ from training.plain_llama import computes_stock
 def make_stock(model: Llama, drop: Sequence[str]) -> None:
     """Remove the weights and config fields that `drop` names. Refuses a model that is then not stock."""
     foreign = foreign_parts(model)
-    dropped = {part for name in drop for part in _parts_named(name, foreign)}
+    dropped = set()
+    for name in drop:  # a config field, a weight, or whole words of weights' names: "q_norm" is every layer's
+        if not (parts := [part for part in foreign if f".{name}." in f".{part}."]):
+            added = f"This adds {', '.join(foreign[:10]) or 'nothing'}."
+            raise UserError(f"--drop {name} matches no weight or config field that a fork added. {added}")
+        dropped.update(parts)
     if left := [part for part in foreign if part not in dropped]:
         named = ", ".join(left[:3]) + (f" and {len(left) - 3} more" if left[3:] else "")
         raise UserError(
@@ -29,14 +34,5 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     for name in dropped - values.keys():
         module, _, attribute = name.rpartition(".")
         delattr(model.get_submodule(module), attribute)
-    kept = [(f.name, f.type, field(default=f.default)) for f in fields(model.config) if f.name not in dropped]
-    stock_config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})
-    model.config = stock_config(**{name: values[name] for name, _, _ in kept})
-
-
-def _parts_named(name: str, foreign: list[str]) -> list[str]:
-    """`name` is a config field, a weight, or whole words of weights' names: "q_norm" is every layer's."""
-    if parts := [part for part in foreign if f".{name}." in f".{part}."]:
-        return parts
-    added = ", ".join(foreign[:10]) or "nothing"
-    raise UserError(f"--drop {name} matches no weight or config field that a fork added. This adds {added}.")
+    kept = [(name, type(value), value) for name, value in values.items() if name not in dropped]
+    model.config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})()

@@ -37,14 +37,13 @@ class Generator:
         """`vocab_size` is the tokenizer's: a model may have more embeddings, which spell nothing."""
         weight = model.lm_head.weight
         self.context: int = model.config.max_position_embeddings
-        self.written: list[int] = []  # by the latest call of `generate`
         self.sampling = sampling
         self._model, self._vocab_size, self._device = model, vocab_size, weight.device
         if weight.device.type == "cpu":  # one token's products are faster over matrices stored by column
             for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
                 matrix.data = matrix.data.T.contiguous().T
         self._cache = KVCache(model.config, self.context, weight.device, weight.dtype)
-        self._cached: list[int] = []  # the ids whose keys and values the cache holds
+        self.ids: list[int] = []  # the latest prompt and what followed; the cache holds the first of them
         self._random = torch.Generator(weight.device)
         self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
 
@@ -56,32 +55,28 @@ class Generator:
 
         The first token is one of `first_ids`, if any are given.
         """
-        prompt = prompt[-self.context :]
+        cache, prompt = self._cache, prompt[-self.context :]
         # A chat's earlier turns are still in the cache. The last token is always run, for its logits.
-        self._cached = list(commonprefix([self._cached, prompt[:-1]]))
-        new = prompt[len(self._cached) :]
+        cache.length = len(commonprefix([self.ids[: cache.length], prompt[:-1]]))
+        self.ids = prompt
         seen = torch.zeros(self._vocab_size, dtype=torch.bool, device=self._device)
         seen[prompt] = True
-        self.written = []
         for step in range(count):
-            if len(self._cached) + len(new) > self.context:
-                new = (self._cached + new)[-self.context // 2 :]
-                self._cached = []
-            self._cache.length = len(self._cached)
+            if len(self.ids) > self.context:
+                self.ids, cache.length = self.ids[-self.context // 2 :], 0
             with any_length_attention():
-                logits = self._model(torch.tensor([new], device=self._device), cache=self._cache)  # (1, 1, V)
-            self._cached += new
+                new = torch.tensor([self.ids[cache.length :]], device=self._device)
+                logits = self._model(new, cache=cache)  # (1, 1, V)
             logits = logits[0, -1, : self._vocab_size].float()
             if first_ids and step == 0:
                 allowed = torch.tensor(first_ids, device=self._device)
                 logits = torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed])
             token = self._pick(logits, seen)
             seen[token] = True
-            self.written.append(token)
+            self.ids.append(token)
             yield token
             if token in stop_ids:
                 return
-            new = [token]
 
     def _pick(self, logits: torch.Tensor, seen: torch.Tensor) -> int:
         sampling = self.sampling

@@ -50,14 +50,13 @@ def load_pth(path: Path, n_heads: int, context: int) -> Llama:
     )
     if tied:
         del weights["lm_head.weight"]
-    shapes = [(hidden, hidden), (kv_size, hidden)]  # `fill` names a tensor of any other
-    for name, weight in weights.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")) and weight.shape in shapes:
-            # They rotate feature 2i with 2i + 1; we rotate i with i + head_dim / 2.
-            pairs = weight.reshape(-1, config.head_dim // 2, 2, hidden)
-            weights[name] = pairs.transpose(1, 2).reshape(-1, hidden)
     model = Llama(config)
     fill(dict(model.named_parameters()), weights.items(), path)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # They rotate feature 2i with 2i + 1; we rotate i with i + head_dim / 2.
+            pairs = weight.data.reshape(-1, config.head_dim // 2, 2, hidden)
+            weight.data = pairs.transpose(1, 2).reshape(-1, hidden)
     return model.eval()
 
 

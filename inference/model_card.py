@@ -16,7 +16,6 @@ from inference.markdown import escape, markdown_table
 from model import Llama
 from runtime.curves import plot, series, whole_history
 from runtime.settings_file import Record, read_record
-from tokenizer.load import load_tokenizer
 from training.locate import hub_origin, run_folder_of, step_of
 from training.weights import is_same_model
 
@@ -38,7 +37,7 @@ class _Stage(NamedTuple):
     metrics: list[dict[str, Any]]  # up to the step of the weights that were taken
 
 
-def write_model_card(folder: Path, name: str, model: Llama, source: Path) -> None:
+def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, source: Path) -> None:
     """`source` is where the model was read from."""
     stages, origin = _find_stages(source)
     base = hub_origin(origin).get("hub_name") if origin else None
@@ -55,7 +54,7 @@ def write_model_card(folder: Path, name: str, model: Llama, source: Path) -> Non
         f"of {config.max_position_embeddings:,} tokens. Exported by crialm.",
         "## How to run it",
     ]
-    if not load_tokenizer(folder).can_chat:
+    if not can_chat:
         parts += ["It is only pretrained: it continues text, and cannot chat.", _USAGE.format('"The"')]
     else:
         parts.append(_USAGE.format('[{"role": "user", "content": "Hello!"}]'))
