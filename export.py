@@ -22,7 +22,7 @@ from inference.model_card import write_model_card
 from inference.opening import load_model, round_weight
 from model import Llama
 from runtime.run_config import finished_model
-from storage import rename_with_retries
+from storage import publish
 from tokenizer.load import Tokenizer
 from tokenizer.pieces import bos_format
 from training.locate import find_tokenizer
@@ -95,7 +95,7 @@ def _export_gguf(out: Path, model: Llama, tokenizer: Tokenizer, dtype: str) -> N
     with _draft(out) as draft:
         write_gguf(draft, model, tokenizer, dtype)
         draft.with_name("Modelfile").write_bytes(text)
-        rename_with_retries(draft.with_name("Modelfile").replace, beside)
+        publish(draft.with_name("Modelfile"), beside)
     name = "-".join(re.findall("[a-z0-9]+", stem.lower()))[:80] or "crialm"
     print(f"Wrote {out} ({dtype}) and {beside}. Next: {shell_line('llama-cli', '-m', out)}")
     print(f"Or, with Ollama:\n  ollama create {name} -f {shell_line(beside)}\n  ollama run {name}")
@@ -116,7 +116,7 @@ def _draft(out: Path) -> Iterator[Path]:
             with FileLock(draft.with_name("lock")):
                 yield draft
                 _refuse_existing(out)
-                rename_with_retries(draft.rename, out)
+                publish(draft, out)
     except OSError as error:
         raise UserError(f"{out} was not written: {error}. Make room, or choose another --out.") from error
 

@@ -30,13 +30,21 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def rename_with_retries(rename: Callable[[Path], Path], target: Path) -> Path:
+def _rename_with_retries(rename: Callable[[Path], Path], target: Path) -> Path:
     """Windows refuses to rename while another program, such as a virus scanner, has a file open."""
     for pause in _PAUSES:
         with suppress(PermissionError):
             return rename(target)
         time.sleep(pause)
     return rename(target)
+
+
+def publish(scratch: Path, target: Path) -> None:
+    """Give a file or a folder its name, once all of it is on the disk."""
+    for path in (*scratch.glob("*"), scratch):
+        _flush(path)
+    _rename_with_retries(scratch.rename if scratch.is_dir() else scratch.replace, target)
+    _flush(target.parent)
 
 
 def _scratch(path: Path) -> Path:
@@ -53,19 +61,16 @@ def whole_folder(folder: Path) -> Iterator[Path]:
     try:
         scratch.mkdir(parents=True)
         yield scratch
-        for path in (*scratch.iterdir(), scratch):
-            _flush(path)
         with suppress(FileNotFoundError):
             folder.rmdir()  # only if it is empty; Windows would not rename onto it
-        rename_with_retries(scratch.rename, folder)
-        _flush(folder.parent)
+        publish(scratch, folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that a kill never leaves half a folder under its old name."""
-    shutil.rmtree(rename_with_retries(folder.rename, _scratch(folder)), ignore_errors=True)  # else a leftover
+    shutil.rmtree(_rename_with_retries(folder.rename, _scratch(folder)), ignore_errors=True)
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
@@ -77,8 +82,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     scratch = _scratch(path)
     # A path that is not valid UTF-8 is kept, as JSON escapes.
     scratch.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
-    _flush(scratch)
-    rename_with_retries(scratch.replace, path)
+    publish(scratch, path)
 
 
 def read_json(path: Path, *needed: str) -> dict[str, Any]:

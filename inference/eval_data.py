@@ -103,6 +103,8 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
                 prompts.append(_prompt(fields, name))
             except BadRecord as error:
                 reader.reject(place, error)
+    for line in reader.summary():
+        notice(f"{source}: {line}")
     prompts = [turns for turns in prompts if turns and turns[-1].content.strip()]
     if not prompts:
         raise UserError(f"{source}: holds no prompt. Write one on each line.")

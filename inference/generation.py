@@ -103,7 +103,7 @@ def fit_conversation(tokenizer: Tokenizer, messages: list[Message], context: int
     turns = messages[len(system) :]
     room = context - min(free, context // 4)
     while (length := len(tokenizer.encode_chat(system + turns, ask=True)[0])) > room and len(turns) > 1:
-        turns = turns[2:]
+        turns = turns[2:] or turns[-1:]  # the question always stays
     if length >= context:
         what = "this message, with --system," if system else "this message"
         raise UserError(f"{what} takes {length:,} tokens and the context holds {context:,}. Shorten it.")

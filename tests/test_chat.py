@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 import chat
 import export
-from inference.generation import Generator, Sampling, continuation
+from inference.generation import Generator, Sampling, continuation, fit_conversation
 from inference.opening import open_model
 from tokenizer.chat_format import Message
 from tokenizer.load import load_tokenizer
@@ -229,3 +229,17 @@ def test_smollm_gives_the_logits_and_the_answer_of_transformers(capsys):
     answer, ids = reference_answer(folder, [{"role": "user", "content": question}], limit=80)
     call("chat", "--model", folder, "--prompt", question, "--temperature", 0, "--max_new_tokens", 80)
     assert capsys.readouterr().out == answer + "\n" and "Paris" in answer and ids[-1] == tokenizer.eos_id
+
+
+@pytest.mark.parametrize("turns", range(1, 6))
+def test_a_full_context_never_costs_the_question(turns):
+    messages = [Message(("user", "assistant")[at % 2], "llama " * 40) for at in range(turns, 0, -1)]
+    question = Message("user", "你好")
+    assert fit_conversation(make_tokenizer("ours"), [*messages, question], 24, 4) == [question]
+
+
+@pytest.mark.parametrize("limit, cause", [(3, "--max_new_tokens"), (99, "the end of the context")])
+def test_an_answer_that_is_cut_off_says_by_what(limit, cause, capsys):
+    save_random_model(context=24)
+    call("chat", "--model", "model", "--prompt", "hi", "--temperature", 0, "--max_new_tokens", limit)
+    assert f"(Cut off by {cause}.)" in capsys.readouterr().err

@@ -113,9 +113,10 @@ def test_an_unweighted_epoch_is_one_pass_over_each_source(model):
 
 
 @pytest.mark.parametrize("weights", [(1,), (1, 0), (1, -1), (1, float("nan"))])
-def test_unusable_weights_are_refused(weights):
+def test_unusable_weights_are_refused(model, weights):
+    folders = make("a", ["zh"], model), make("b", ["en"], model)
     with pytest.raises(UserError, match="--data_weights needs 2 numbers above 0"):
-        load(Path("a"), Path("b"), weights=weights)
+        load(*folders, weights=weights)
 
 
 def test_another_tokenizer_of_the_same_size_is_refused(model):

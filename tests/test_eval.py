@@ -387,3 +387,9 @@ def test_any_text_stays_text_in_a_table():
     table = markdown_table(rows)
     assert cells(table) == rows
     assert not re.search(r"://|www\.|[$@]", table)  # which the hub would turn into links and formulas
+
+
+def test_skipped_prompts_are_counted(capsys):
+    Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
+    assert read_prompts(Reader(skip_bad_records=True), Path("prompts.jsonl")) == [[("user", "a")]]
+    assert "prompts.jsonl: bad record: not valid JSON: 1" in capsys.readouterr().err

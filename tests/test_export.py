@@ -319,3 +319,12 @@ def test_a_wrong_pth_is_refused_and_never_run(change, heads, message):
 def test_a_pth_needs_its_head_count():
     with pytest.raises(SystemExit, match="--n_heads 8"):
         export("--out", "stock", "--tokenizer", "old.model", model="old.pth")
+
+
+@pytest.mark.parametrize("name", ["stock", "model.gguf"])
+def test_an_export_is_on_the_disk_before_it_has_its_name(name, monkeypatch):
+    save_model(Path("model"), random_model(1004), make_tokenizer("ours"))
+    early = set()
+    monkeypatch.setattr(os, "fsync", lambda file: Path(name).exists() or early.add(os.fstat(file).st_ino))
+    export("--out", name)
+    assert {path.stat().st_ino for path in (Path(name), *Path(name).glob("*"))} <= early
