@@ -15,8 +15,9 @@ import sft
 from cli import UserError, flag, launch
 from model import Llama
 from runtime.plan import choose_plan, print_plan
+from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide, load_config
+from runtime.run_config import decide
 from training.build import build_model
 from training.config import Objective
 from training.distributed import on_main, process_group

@@ -21,7 +21,7 @@ from inference.import_pth import load_pth
 from inference.model_card import write_model_card
 from inference.opening import load_model, round_weight
 from model import Llama
-from runtime.run_config import finished_model
+from runtime.resume import finished_model
 from storage import publish
 from tokenizer.load import Tokenizer
 from tokenizer.pieces import bos_format

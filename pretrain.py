@@ -13,8 +13,9 @@ from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_DIR, prepare_sample
 from model import PRESETS, Llama, ModelConfig
 from runtime.plan import choose_plan, preset_for_hours, print_plan
+from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide, load_config
+from runtime.run_config import decide
 from training.batches import MicroBatch
 from training.build import build_model
 from training.config import Objective, RunConfig

@@ -14,8 +14,9 @@ from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, prepare_sample
 from model import Llama
 from runtime.plan import choose_plan, print_plan
+from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide, load_config
+from runtime.run_config import decide
 from tokenizer.load import load_tokenizer
 from training.batches import MicroBatch
 from training.build import build_model

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from cli import UserError
-from corpus.records import BadRecord, Context, Location
+from corpus.records import BadRecord, Location
 from tokenizer.base import Tokenizer
-from tokenizer.chat_format import Message
+from tokenizer.chat_format import Context, Message
 
 # How models spell their control tokens. Data that was exported for one of them still holds these.
 _USUAL_MARKERS = [

@@ -16,7 +16,7 @@ from corpus.duplicates import content_key
 from corpus.files import container, digest, find_splits, progress
 from corpus.packing import ENTRY, TOKEN, read_tokens
 from corpus.reader import Reader
-from corpus.records import Context, Location
+from corpus.records import Location
 from corpus.rows import DATA_VERSION
 from corpus.shards import build_once
 from storage import read_blocks, read_json
@@ -35,17 +35,6 @@ def file_digest(path: Path) -> str:
     for block in read_blocks(path):
         hashed.update(block)
     return hashed.hexdigest()
-
-
-def encode_marked(tokenizer: Tokenizer, messages: list[Message]) -> tuple[list[int], list[bool]]:
-    """Like `encode_chat`, with no loss on the answers that are only context."""
-    ids, written = tokenizer.encode_chat(messages)
-    wanted = (not isinstance(turn, Context) for turn in messages if turn.role == "assistant")
-    trained: list[bool] = []
-    for is_answer, run in groupby(written):  # each answer is one run, since a prompt lies between two
-        is_trained = is_answer and next(wanted, True)
-        trained += [is_trained for _ in run]
-    return ids, trained
 
 
 def _up_to_last_target(tokens: np.ndarray) -> np.ndarray:
@@ -136,7 +125,7 @@ class Examples:
             for messages in conversations:
                 if self.version > 1 and self.tokenizer.chat.template:
                     self._check_template(messages, place)
-                ids, trained = encode_marked(self.tokenizer, messages)
+                ids, trained = self.tokenizer.encode_chat(messages)
                 tokens = np.array(ids, TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8)
                 sides.append(_up_to_last_target(tokens))
             if self.pairs and np.array_equal(sides[0], sides[1]):

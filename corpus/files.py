@@ -47,19 +47,17 @@ def _is_bookkeeping(path: Path) -> bool:
 
 def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
     """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
-    endings = [ending for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"]
-    formats = f"{', '.join(endings)}, and the text formats also as .gz or .zst"
+    read = {ending: kind for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"}
+    formats = f"{', '.join(read)}, and the text formats also as .gz or .zst"
     found: list[Path] = []
     for source in map(os.path.expanduser, sources):
         # Tried as a name first, since real names hold brackets too.
         matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
         if not matches:
             raise UserError(f"{source}: no such file or folder, and no file matches it as a pattern.")
-        passed_over: list[Path] = []
-        files = [file for match in sorted(matches) for file in _walk(Path(match), passed_over, ())]
-        if not plain_text:  # such as the README beside a set of conversations
-            passed_over += [file for file in files if container(file) == "text"]
-            files = [file for file in files if container(file) != "text"]
+        walked = [item for match in sorted(matches) for item in _walk(Path(match))]
+        files = [path for path, kind in walked if kind in read.values()]
+        passed_over = [path for path, kind in walked if kind not in read.values()]
         if not files:
             raise UserError(f"{source}: no file in a format that is read here. Those are {formats}.")
         if passed_over:
@@ -156,19 +154,15 @@ def _listed(paths: Sequence[Path]) -> str:
     return ", ".join(map(str, paths[:10])) + (", ..." if len(paths) > 10 else "")
 
 
-def _walk(path: Path, passed_over: list[Path], ancestors: tuple[Path, ...]) -> list[Path]:
-    if path.is_file() and container(path) and not _is_bookkeeping(path):
-        return [path]
-    if not path.is_dir() or path.resolve() in ancestors:  # a link may lead back up
-        passed_over.append(path)
-        return []
-    files = []
-    for child in sorted(path.iterdir()):
-        if child.name.startswith("."):
-            passed_over.append(child)
-        else:
-            files += _walk(child, passed_over, (*ancestors, path.resolve()))
-    return files
+def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str | None]]:
+    """What lies under `path`, each with its container, or with None if it is hidden or is not data."""
+    if ancestors and path.name.startswith("."):
+        yield path, None
+    elif path.is_dir() and path.resolve() not in ancestors:  # a link may lead back up
+        for child in sorted(path.iterdir()):
+            yield from _walk(child, (*ancestors, path.resolve()))
+    else:
+        yield path, container(path) if path.is_file() and not _is_bookkeeping(path) else None
 
 
 class _Lines(tqdm):

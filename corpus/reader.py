@@ -119,7 +119,7 @@ class Reader:
             named = self.text_field or self.prompt_field
             for place, fields in self.records(path, header):
                 try:
-                    for record in [Fields(fields)] if named else shapes.instances(fields):
+                    for record in [fields] if named else shapes.instances(fields):
                         items = [(place, item) for item in read(record)]
                         self._leave_out("fields not used", *record.unused())
                         yield from items
@@ -155,10 +155,15 @@ class Reader:
                 if (position := file.tell()) > done:
                     self.on_progress(position - done)
                     done = position
-                if isinstance(record := shapes.as_record(value), BadRecord):
-                    self.reject(place, record)
-                else:
-                    yield place, record
+                if isinstance(value, str | list):  # a bare string is a text, and a bare list a conversation
+                    value = {"text" if isinstance(value, str) else "messages": value}
+                if isinstance(value, BadRecord):
+                    self.reject(place, value)
+                    continue
+                try:
+                    yield place, Fields(value)
+                except BadRecord as error:
+                    self.reject(place, error)
         self.on_progress(max(0, path.stat().st_size - done))
 
     def reject(self, place: Location, error: BadRecord) -> None:

@@ -6,19 +6,8 @@ from functools import lru_cache
 from itertools import cycle, product
 from typing import Any
 
-from corpus.records import (
-    BadRecord,
-    Context,
-    Fields,
-    UnknownShape,
-    as_list,
-    as_text,
-    fields_of,
-    filled,
-    joined,
-    unfolded,
-)
-from tokenizer.chat_format import Message
+from corpus.records import BadRecord, Fields, UnknownShape, as_list, as_text, filled, joined, unfolded
+from tokenizer.chat_format import Context, Message
 
 # The fields that must be present, and how to read them.
 _TEXT_SHAPES: list[tuple[set[str], Callable[[Fields], str]]] = [
@@ -71,16 +60,6 @@ TEXT_REMEDY = "Name the field that holds the text with --text_field"
 CHAT_REMEDY = "Name the prompt's and the answer's field with --prompt_field and --answer_field"
 CHAT_REMEDY += " (a whole chat in one field must first be split into its turns)"
 PAIR_REMEDY = "Rename the answers' fields to chosen and rejected, and name the prompt's with --prompt_field"
-
-
-def as_record(value: Any) -> dict[str, Any] | BadRecord:
-    """A bare string is a text, and a bare list a conversation."""
-    if isinstance(value, str | list):
-        return {"text" if isinstance(value, str) else "messages": value}
-    try:
-        return value if isinstance(value, BadRecord) else fields_of(value)
-    except BadRecord as error:
-        return error
 
 
 def to_texts(record: Fields, text_field: str | None) -> list[str]:
@@ -192,13 +171,12 @@ def _labelled_bad(record: Fields) -> bool:
     return False
 
 
-def instances(fields: dict[str, Any]) -> list[Fields]:
+def instances(record: Fields) -> list[Fields]:
     """Self-Instruct keeps several examples under one instruction. Each is a record."""
-    record = Fields(fields)
     if "instances" not in record or _shape(record) or any(map(set(record).issuperset, _TEXT_FIELDS)):
         return [record]
     shared = {name: value for name, value in record.items() if name != "instances"}
-    return [Fields(shared | fields_of(instance)) for instance in as_list(record["instances"]) or [{}]]
+    return [Fields(shared | Fields(instance)) for instance in as_list(record["instances"]) or [{}]]
 
 
 def _sections(record: Fields) -> list[str]:

@@ -9,8 +9,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizer.chat_format import Message
-
 MAX_RECORD = 16_000_000  # characters
 
 
@@ -53,25 +51,22 @@ def undecodable(text: str) -> BadRecord | None:
     return WRONG_ENCODING
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """An object's fields under lower-case names."""
-    if not isinstance(value, dict):
-        raise BadRecord("not an object with fields", f"found {str(value)[:40]!r}")
-    fields = {str(name).strip().lower(): item for name, item in value.items()}
-    if len(fields) < len(value):  # of "Text" and "text", the second is the one we know
-        fields = {name: value.get(name, item) for name, item in fields.items()}
-    return fields
-
-
 # A list's item and the gap after it. numpy prints no commas there, and so nor does `datasets` in a CSV.
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[}\]])(\s+(?=['"{\[]))?""")
 
 
 class Fields(dict[str, Any]):
-    """`fields[name]` counts as a use, and gives None for an absent field. `get` and `in` only look."""
+    """An object's fields under lower-case names.
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        super().__init__(fields)
+    `fields[name]` counts as a use, and gives None for an absent field. `get` and `in` only look.
+    """
+
+    def __init__(self, value: Any) -> None:
+        if not isinstance(value, dict):
+            raise BadRecord("not an object with fields", f"found {str(value)[:40]!r}")
+        super().__init__({str(name).strip().lower(): item for name, item in value.items()})
+        if len(self) < len(value):  # of "Text" and "text", the second is the one we know
+            self.update({name: value[name] for name in self if name in value})
         if "" in self:  # a column with no name. `first` returns "" to mean that no field was found
             self["(no name)"] = self.pop("")
         self._used: set[str] = set()
@@ -84,7 +79,7 @@ class Fields(dict[str, Any]):
 
     def open(self, value: Any) -> "Fields":
         """An object within this record, such as a turn."""
-        self.inner.append(Fields(fields_of(value)))
+        self.inner.append(Fields(value))
         return self.inner[-1]
 
     def first(self, *names: str) -> str:
@@ -155,7 +150,3 @@ def as_list(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise BadRecord("a field is not a list", f"found {str(value)[:40]!r}")
     return value
-
-
-class Context(Message):
-    """A turn that the model reads, and is not trained to write."""

@@ -10,15 +10,13 @@ import torch
 import torch.nn.functional as F
 
 from cli import UserError
-from corpus.examples import encode_marked
 from corpus.pretraining import held_out_tokens
-from corpus.records import Context
 from inference.eval_data import EvalFile
 from inference.generation import NOT_FINITE
 from inference.questions import Question
 from model import Llama, make_logits
 from tokenizer.base import Tokenizer
-from tokenizer.chat_format import Message
+from tokenizer.chat_format import Context, Message
 from training.devices import any_length_attention
 
 _CHUNK = 512  # positions whose logits exist at once
@@ -89,7 +87,7 @@ def _sums(model: Llama, ids: list[int], scored: list[bool], text: str) -> dict[s
 
 def _chat_sums(model: Llama, tokenizer: Tokenizer, messages: list[Message]) -> dict[str, float]:
     answers = [m.content for m in messages if m.role == "assistant" and not isinstance(m, Context)]
-    return _sums(model, *encode_marked(tokenizer, messages), "".join(answers))
+    return _sums(model, *tokenizer.encode_chat(messages), "".join(answers))
 
 
 def _score_question(model: Llama, tokenizer: Tokenizer, question: Question, score: Score) -> None:

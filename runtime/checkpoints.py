@@ -26,6 +26,7 @@ from training.locate import base_of, list_checkpoints, step_of
 from training.lora import NamedTensors, merge_adapters
 from training.model_config import write_config
 from training.optimizer import trained_weights
+from training.settings import from_json
 
 _KEEP = 3
 
@@ -55,11 +56,10 @@ class Progress:
     rollbacks: int = 0  # since the run last got past `trouble_step`
     trouble_step: int = 0
     lr_cut: float = 1.0
-    explained: bool = False  # whether nonfinite.json has been written
 
 
 def read_progress(folder: Path) -> Progress:
-    return Progress(**upgraded_progress(read_json(folder / "training.json")["progress"]))
+    return from_json(Progress, upgraded_progress(read_json(folder / "training.json")["progress"]))
 
 
 def sound_checkpoints(run: Path, run_id: str | None, up_to: float = float("inf")) -> Iterator[Path]:

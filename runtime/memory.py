@@ -4,12 +4,10 @@ Shapes: C hidden size, K key-value size, F feed-forward size, T sequence length,
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from runtime.state_dicts import flatten
 from training.build import empty_model
@@ -51,10 +49,10 @@ def count_memory(config: RunConfig, plan: Plan) -> Counted:
     states = [optimizer.state_dict() | {"param_groups": None} for optimizer in optimizers]
     return Counted(
         parameters=sum(map(parameter_count, model.parameters())),
-        weights=_bytes(model.parameters()),
-        gradients=_bytes(trained.values()),
-        optimizer=_bytes(flatten(states)[1].values()),
-        layer=_bytes(model.model.layers[0].parameters()),
+        weights=sum(weight.nbytes for weight in model.parameters()),
+        gradients=sum(weight.nbytes for weight in trained.values()),
+        optimizer=sum(tensor.nbytes for tensor in flatten(states)[1].values()),
+        layer=sum(weight.nbytes for weight in model.model.layers[0].parameters()),
         alike=max(shape.numel() * count for shape, count in shapes.items()),
     )
 
@@ -89,10 +87,6 @@ def planned_peak(config: RunConfig, plan: Plan, counted: Counted, packed: bool) 
         passes += counted.weights - layers * counted.layer + (4 if trains_all else 2) * counted.layer
     muon = min(counted.alike, BATCH_ELEMENTS) * (4 + 2.5 * w) if config.recipe.optimizer == "muon" else 0
     return counted.on_one_rank(plan) + int(max(passes, muon))
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def in_gib(count: float) -> str:

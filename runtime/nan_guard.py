@@ -134,7 +134,6 @@ def after_rollback(healthy: Progress, failed: Progress) -> Progress:
         rollbacks=failed.rollbacks + 1,
         trouble_step=max(failed.step, failed.trouble_step),
         lr_cut=failed.lr_cut * (_LR_CUT if failed.rollbacks else 1),
-        explained=failed.explained,
     )
 
 

@@ -26,8 +26,7 @@ def upgraded_record(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
 def upgraded_progress(stored: dict[str, Any]) -> dict[str, Any]:
     if "anchor" not in stored:
         return stored
-    gone = ("calm_position", "witnesses", "candidate", "anchor", "rate_factor", "passed_over")
-    return {name: value for name, value in stored.items() if name not in gone} | {
+    return stored | {
         "position": max([stored["position"], *(end for _, end in stored["passed_over"])]),
         "lr_cut": stored["rate_factor"],
         "last_healthy_step": stored["anchor"] or stored["step"],  # step 0 was not saved

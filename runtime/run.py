@@ -140,10 +140,8 @@ class Run:
         else:
             figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
             self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
-            if not progress.explained:
-                path = self.folder / "nonfinite.json"
+            if not on_main((path := self.folder / "nonfinite.json").exists):
                 self.log.say(nan_guard.report_nan(path, state, self.data.train, self.step, update.position))
-                progress.explained = True
         if is_first:
             whose = "this process" if state.plan.device.type == "cpu" else "tensors"
             self.log.say(f"measured peak: {in_gib(peak_memory(state.plan.device))}, for {whose}")

@@ -6,7 +6,6 @@ import platform
 import subprocess
 import sys
 import time
-from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from storage import FORMAT_VERSION, NewerFormatError, read_json
 from training.config import Plan, Recipe, RunConfig
 from training.locate import RUNS, list_checkpoints
 from training.recipe import warmup_stable_decay
-from training.settings import as_json
+from training.settings import as_json, from_json
 
 Record = dict[str, Any]
 _PATHS = {"data_dir", "data", "val_data", "tokenizer", "init_from", "continue_from"}  # among the settings
@@ -37,7 +36,8 @@ def read_record(folder: Path) -> Record | None:
         return None
     try:
         record = upgraded_record(folder, read_json(path, "kind", "settings", "given", "identity", "launches"))
-        warmup_stable_decay(0, recipe := recipe_of(record))  # raises unless its values are numbers
+        recipe = from_json(Recipe, record["settings"])
+        warmup_stable_decay(0, recipe)  # raises unless its values are numbers
         record["settings"] |= as_json(recipe) | {"beta1": recipe.momentum} | _paths_from_here(folder, record)
         return record
     except NewerFormatError:
@@ -46,11 +46,6 @@ def read_record(folder: Path) -> Record | None:
         copies = [copy for step in list_checkpoints(folder) for copy in step.glob("run.json")]
         way_out = f"Copy {copies[-1]} over it, and resume" if copies else "Choose another --out_dir"
         raise UserError(f"{path} is damaged or not ours. {way_out}.") from None
-
-
-def recipe_of(record: Record) -> Recipe:
-    names = {spec.name for spec in fields(Recipe)}
-    return Recipe(**{name: value for name, value in record["settings"].items() if name in names})
 
 
 def _paths_from_here(folder: Path, record: Record) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from test_corpus_reader import PAIRS, RECORDS, documents, lines, pairs, save, ta
 from cli import UserError
 from corpus.files import find_files
 from corpus.reader import Reader
-from corpus.records import Context
 from corpus.tables import Header
+from tokenizer.chat_format import Context
 
 
 def user(text="q", **more):

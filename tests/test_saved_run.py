@@ -53,3 +53,12 @@ def test_damaged_settings_name_the_copy_that_mends_them(toy, content):
     shutil.copy(cut / "checkpoints/step_000007/run.json", cut / "settings.json")
     call("pretrain", "--resume")
     assert_identical(cut, toy.unbroken("pretrain"))
+
+
+def test_a_wrong_value_in_the_record_is_blamed_on_its_file(toy):
+    path = interrupt(toy, "pretrain", "cut") / "settings.json"
+    record = json.loads(path.read_bytes())
+    record["settings"]["log_interval"] = "often"
+    path.write_text(json.dumps(record))
+    with pytest.raises(SystemExit, match="cut/settings.json holds a wrong value: --log_interval"):
+        call("pretrain", "--resume", "--out_dir", "cut")

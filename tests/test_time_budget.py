@@ -35,7 +35,7 @@ def clock(monkeypatch):
         step(*args)
 
     monkeypatch.setattr(time_budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr("runtime.run_config.launch_time", launch_time)
+    monkeypatch.setattr("runtime.resume.launch_time", launch_time)
     monkeypatch.setattr("runtime.run.SAVE_SECONDS", 10**9)
     monkeypatch.setattr(pretrain, "optimizer_step", timed)
     return clock

@@ -14,6 +14,10 @@ class Message(NamedTuple):
     content: str
 
 
+class Context(Message):
+    """A turn that the model reads, and is not trained to write."""
+
+
 @dataclass(frozen=True)
 class ChatFormat:
     prefix: dict[str, Parts]  # by role
@@ -27,13 +31,14 @@ class ChatFormat:
     def parts(self, messages: Sequence[Message], ask: bool = False) -> list[tuple[str | int, bool]]:
         """A conversation's text and control ids, each with whether the model is the one to write it."""
         parts = [] if messages and messages[0].role == "system" else [(p, False) for p in self.start]
-        for role, content in messages:
+        for message in messages:
+            role, content = message
             if role not in self.prefix:
                 raise UserError(f"this model's chat format has no '{role}' role. Remove those messages.")
-            written = role == "assistant"
+            written = role == "assistant" and not isinstance(message, Context)
             parts += [(part, False) for part in self.prefix[role]]
             text = content.strip() if self.trim else content
-            parts.append((self.lead + text if written else text, written))
+            parts.append((self.lead + text if role == "assistant" else text, written))
             for part in self.suffix[role]:
                 parts.append((part, written))
                 written = written and part not in self.stop_ids

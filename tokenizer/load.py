@@ -58,18 +58,16 @@ def _open(folder: Path, named: Path) -> Tokenizer:
 
 def _open_vocabulary(files: list[Path], config: dict[str, Any]) -> Tokenizer:
     """The first of `files` that holds every token."""
-    path = files[0]
-    if path.name == _JSON:
-        return PublishedTokenizer(path, config)
-    tokenizer = PieceTokenizer(path.read_bytes(), str(path), config)
-    # transformers saves added tokens beside a SentencePiece model, which it never rewrites.
-    listed = _read(path.with_name(_JSON)).get("added_tokens", [])
-    listed += config.get("added_tokens_decoder", {}).values()
-    added = {token["content"] for token in listed} | _read(path.with_name("added_tokens.json")).keys()
-    if added <= {*tokenizer.controls.values(), *tokenizer.symbols.values()}:
-        return tokenizer
-    if files[1:]:
-        return PublishedTokenizer(files[1], config)
+    for path in files:
+        if path.name == _JSON:
+            return PublishedTokenizer(path, config)
+        tokenizer = PieceTokenizer(path.read_bytes(), str(path), config)
+        # transformers saves added tokens beside a SentencePiece model, which it never rewrites.
+        listed = _read(path.with_name(_JSON)).get("added_tokens", [])
+        listed += config.get("added_tokens_decoder", {}).values()
+        added = {token["content"] for token in listed} | _read(path.with_name("added_tokens.json")).keys()
+        if added <= {*tokenizer.controls.values(), *tokenizer.symbols.values()}:
+            return tokenizer
     raise UserError(
         f"{path} lacks tokens that were added later. Use a {_JSON} that holds them or, to do without them, "
         "copy this file to a folder of its own."

@@ -5,7 +5,7 @@ The starting values themselves are chosen by `initial_weight`, in model.py.
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -97,7 +97,9 @@ def starting_values(config: ModelConfig, seed: int, small_embeddings: bool = Fal
         for name, weight in layer.named_parameters(names.get(next(order), "")):
             start(name, weight)
 
-    with _constructing(seed, initialise), _empty_is_nan():
+    with _constructing(seed, initialise), ExitStack() as stack:
+        stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+        torch.set_deterministic_debug_mode("warn")  # which fills uninitialised memory with NaN
         model = Llama(config)
     for name, weight in model.named_parameters():
         if weight.isnan().all():  # made with torch.empty
@@ -110,13 +112,3 @@ def starting_values(config: ModelConfig, seed: int, small_embeddings: bool = Fal
                 "register a buffer that holds infinity with persistent=False."
             )
     return values
-
-
-@contextmanager
-def _empty_is_nan() -> Iterator[None]:
-    was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills uninitialised memory with NaN
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was[0], warn_only=was[1])

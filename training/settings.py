@@ -126,3 +126,8 @@ def as_json(instance: Any) -> dict[str, Any]:
     """A dataclass's fields, as they come back from JSON."""
     named = {spec.name: getattr(instance, spec.name) for spec in fields(instance) if spec.name != "typed"}
     return json.loads(json.dumps(named, default=str))
+
+
+def from_json(kind: Any, values: dict[str, Any]) -> Any:
+    """A dataclass, from those of `values` that it has a field for."""
+    return kind(**{spec.name: values[spec.name] for spec in fields(kind) if spec.name in values})
