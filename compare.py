@@ -121,8 +121,9 @@ def _flags(record: Record) -> dict[str, str]:
 
 
 def _results(folder: Path, record: Record, curves: pd.DataFrame) -> dict[str, Any]:
+    losses = curves.val_loss.dropna()
     stopped = "diverged" if record.get("diverged") else "unfinished"
-    state, losses = "finished" if (folder / "final").exists() else stopped, curves.val_loss.dropna()
+    state = "finished" if (folder / "final").exists() else stopped
     with suppress(UserError, OSError, IndexError):  # it may have no checkpoint, or a damaged one
         if (cut := read_progress(list_checkpoints(folder)[-1]).lr_cut) != 1:
             state += f", learning rate cut to {record['settings']['learning_rate'] * cut:.2g}"

@@ -99,7 +99,8 @@ def main(flags: Settings) -> Path | None:
         config = load_config(flags, "dpo", after="sft")  # new, resumed or continued: only this call knows
         if (data := sft.load_data(config, pairs=True)) is None:
             return None
-        settings, lr = config.settings, dpo_learning_rate(config.shape, bool(config.lora_rank))
+        settings = config.settings
+        lr = dpo_learning_rate(config.shape, bool(config.lora_rank))
         config.recipe = config.recipe or tuning_recipe(settings, config.shape, data, lr)
         decide(config, data)
         if config.finished:

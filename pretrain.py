@@ -134,7 +134,8 @@ def _load_data(config: RunConfig) -> Data:
     if folders:
         named = [find_tokenizer(settings.tokenizer)] if settings.tokenizer else []
         tokenizer = config.tokenizer = shared_tokenizer(folders, [model, *named] if model else named)
-        tokenizer.can_chat, vocab_size = False, tokenizer.vocab_size
+        tokenizer.can_chat = False
+        vocab_size = tokenizer.vocab_size
     if not (config.shape or settings.preset) and (folders or settings.hours):
         preset, reason = _choose_preset(settings, vocab_size)
         config.settings, notes = replace(settings, preset=preset), [f"preset {preset}: {reason}"]
@@ -159,14 +160,16 @@ def _load_data(config: RunConfig) -> Data:
 def _choose_preset(settings: Settings, vocab_size: int | None) -> tuple[str, str]:
     """The largest that the text can feed, up to base or as far as --hours allows; and the reason."""
     tokens = _corpus_tokens(settings)
-    fed, why = [name for name in PRESETS if tokens >= least_text(name)], f"the corpus has {tokens:,} tokens"
+    fed = [name for name in PRESETS if tokens >= least_text(name)]
     if settings.hours and not (settings.dim or settings.n_layers):
         shapes = {name: model_config(replace(settings, preset=name), vocab_size) for name in fed}
         return preset_for_hours(settings, shapes)
     if "base" in fed:
-        return "base", f"{why}, and larger sizes are chosen only by --hours"
+        return "base", f"the corpus has {tokens:,} tokens, and larger sizes are chosen only by --hours"
     larger = list(PRESETS)[len(fed)]
-    return fed[-1], f"{why}, and the next size, {larger}, needs {least_text(larger):,}"
+    return fed[
+        -1
+    ], f"the corpus has {tokens:,} tokens, and the next size, {larger}, needs {least_text(larger):,}"
 
 
 def _corpus_tokens(settings: Settings) -> int:

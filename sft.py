@@ -130,8 +130,9 @@ def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
         say(Examples(**reading).show(settings.show))
         return None
     data = load_finetuning(**reading)
-    config.settings, data.is_sample = replace(settings, max_seq_len=data.length), not settings.data
-    if data.is_sample:
+    config.settings = replace(settings, max_seq_len=data.length)
+    if not settings.data:
+        data.is_sample = True
         data.summary.append(f"no --data was given, so this trains on the sample's {Path(files[0]).stem}")
     return data
 

@@ -1,12 +1,15 @@
 """Makes a fork's model a stock LLaMA, by leaving out the parts that only its training uses."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict, make_dataclass
+
+import torch
 
 from cli import UserError
 from model import Llama
 from training.model_config import foreign_parts
-from training.plain_llama import computes_stock
+from training.plain_llama import computes_stock, gives_plain_logits
 
 
 def make_stock(model: Llama, drop: Sequence[str]) -> None:
@@ -25,7 +28,9 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "
             "with chat.py and eval.py."
         )
-    if not computes_stock(model.config):
+    # A narrow copy shows what any new weight does. Only the model itself shows what its buffers do.
+    tokens = torch.arange(min(64, model.config.vocab_size))
+    if not computes_stock(model.config) or (drop and not gives_plain_logits(deepcopy(model).float(), tokens)):
         cause = "model.py does not compute a stock LLaMA"
         if drop:
             cause = f"--drop {' '.join(drop)} changes the model's output, or {cause}"

@@ -114,8 +114,9 @@ def fit_conversation(tokenizer: Tokenizer, messages: list[Message], context: int
 
 def reply(generator: Generator, tokenizer: Tokenizer, messages: list[Message]) -> Iterator[str]:
     """The next answer, as it is written. `messages` must fit the context."""
-    prompt, limit = tokenizer.encode_chat(messages, ask=True)[0], generator.sampling.max_new_tokens
-    tokens = generator.generate(prompt, min(limit, generator.context - len(prompt)), tokenizer.chat.stop_ids)
+    prompt = tokenizer.encode_chat(messages, ask=True)[0]
+    limit = min(generator.sampling.max_new_tokens, generator.context - len(prompt))
+    tokens = generator.generate(prompt, limit, tokenizer.chat.stop_ids)
     for index, chunk in enumerate(tokenizer.decode_stream(tokens)):
         yield chunk if index else chunk.removeprefix(tokenizer.chat.lead)
 
@@ -130,7 +131,8 @@ def continuation(generator: Generator, tokenizer: Tokenizer, text: str) -> Itera
         notice(f"(The model sees only the last {generator.context:,} of this text's {len(prompt):,} tokens.)")
     known = len(tokenizer.decode(prompt))  # characters
     first_ids = _tokens_that_start_like_the_last(tokenizer, prompt) if prompt else []
-    prompt, limit = prompt[:-1], generator.sampling.max_new_tokens + bool(prompt)
+    limit = generator.sampling.max_new_tokens + bool(prompt)  # the token taken back is not a new one
+    prompt = prompt[:-1]
     if tokenizer.add_bos or not prompt:
         prompt.insert(0, tokenizer.start_id)
     tokens = generator.generate(prompt, limit, [tokenizer.eos_id], first_ids)

@@ -106,7 +106,8 @@ class Run:
         """Save, resume and roll back this too, by its `state_dict` and `load_state_dict`."""
         if not name.isidentifier():
             raise UserError(f"register_state: {name!r} names a file, so use only letters, digits and _.")
-        stem, own, device = f"state_{name}", list_checkpoints(self.folder)[-1], self.state.plan.device
+        stem, device = f"state_{name}", self.state.plan.device
+        own = on_main(list_checkpoints, self.folder)[-1]  # a slower rank might look once it has been removed
         self._stateful[stem] = stateful
         if checkpoints.load_state(own, stem, stateful, device):
             return
@@ -225,7 +226,8 @@ class Run:
             raise UserError(f"the loop ended at step {self.step}, and {damage}.")
         history = on_main(whole_history, self.folder)
         curve = (not self.data.is_sample and series(history, "val_loss")) or series(history, "loss")
-        rise, has_fallen = loss - (progress.start or [0, loss])[1], curve and curve[-1][1] < curve[0][1]
+        has_fallen = curve and curve[-1][1] < curve[0][1]
+        rise = loss - (progress.start or [0, loss])[1]
         if rise > _WORSE_THAN_START * state.objective.loss_unit and not has_fallen:
             self.log.say(
                 f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "

@@ -36,7 +36,8 @@ def decide(config: RunConfig, data: Data) -> None:
             mix.go_on_from([Place(*place) for place in record["identity"].get("sources", ())])
     elif config.checkpoint:
         position = _take_up_data(config, data, read_progress(config.checkpoint).position)
-        record["first_position"], config.recipe = position, continued_recipe(config, data, position)
+        record["first_position"] = position
+        config.recipe = continued_recipe(config, data, position)
         place = "its place in the data" if position else "its place in any of this data that it has read"
         lines.append(f"continuing from {config.checkpoint}, with its optimizer state and {place}")
 

@@ -272,6 +272,10 @@ def test_a_longer_sequence_is_advised_only_where_it_helps(tokenizer):
         load([chat("7", "")], tokenizer)
 
 
+READ = {"documents": Reader.documents, "conversations": Reader.conversations}
+READ["pairs"] = lambda reader, path: reader.conversations(path, pairs=True)
+
+
 @pytest.mark.parametrize(
     ("script", "method"), [("data_process", "documents"), ("sft", "conversations"), ("dpo", "pairs")]
 )
@@ -289,11 +293,7 @@ def test_advice_names_only_flags_that_the_script_has(script, method, capsys):
         Path(name).write_text(content)
         for reader in (Reader(), Reader(text_field="typo", prompt_field="typo")):
             with pytest.raises(UserError, match="_field") as refusal:
-                list(
-                    reader.conversations(Path(name), method == "pairs")
-                    if method != "documents"
-                    else reader.documents(Path(name))
-                )
+                list(READ[method](reader, Path(name)))
             assert set(re.findall(r"--\w+", str(refusal.value))) <= offered
 
 
@@ -472,3 +472,10 @@ def test_real_chinese_pairs_fill_97_percent_of_rows_of_512(real_data):
     rows = load_finetuning(files, tokenizer, 512, 0, "utf-8", False).train
     found = unpack(rows)
     assert len(found) > 10_900 and sum(len(inputs) for inputs, _ in found) >= 0.97 * 512 * len(rows)
+
+
+def test_show_names_the_splits_that_are_not_trained_on(tokenizer):
+    for split in ("train", "validation", "test"):
+        write(f"set/{split}.jsonl", range(3))
+    shown = Examples(["set"], tokenizer, 64).show(9)
+    assert "set/test.jsonl, line" not in shown and "passed over: set/test.jsonl" in shown

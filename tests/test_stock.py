@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from chat_models import export, save_random_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from model import Llama, ModelConfig
@@ -36,6 +36,8 @@ def fork(monkeypatch):
 
         def forward_fork(self, tokens):
             logits = torch.nn.functional.dropout(forward(self, tokens), self.config.dropout, self.training)
+            if "updates" in used and self.model.updates > 1000:
+                logits = 2 * logits
             if "gain" in used:
                 logits = logits * self.model.layers[1].gain
             return logits * 2 if "doubled" in used and self.config.doubled else logits
@@ -96,3 +98,11 @@ def test_what_would_not_be_the_same_stock_model_is_refused(fork, used, flags, me
     with pytest.raises(SystemExit, match=message):
         export("--out", "stock", *flags)
     assert os.listdir() == ["model"]
+
+
+def test_a_buffer_that_acts_only_at_its_trained_value_cannot_be_dropped(fork):
+    fork("updates")
+    weights = {name: weight.clone() for name, weight in load_file("model/model.safetensors").items()}
+    save_file(weights | {"model.updates": torch.tensor(2000)}, "model/model.safetensors")
+    with pytest.raises(SystemExit, match="changes the model's output"):
+        export("--out", "stock", "--drop", *ADDED)

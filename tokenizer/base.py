@@ -77,7 +77,10 @@ class Tokenizer(ABC):
         given = answer = ""  # between two control tokens, text that is given precedes text that is written
         for part, written in [*self.chat.parts(messages, ask), (None, False)]:
             if isinstance(part, str):
-                given, answer = (given, answer + part) if written else (given + part, answer)
+                if written:
+                    answer += part
+                else:
+                    given += part
                 continue
             span = self.encode(given + answer, bool(ids)) if given or answer else []
             # A token that straddles the answer's start counts as the answer's.

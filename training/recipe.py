@@ -109,7 +109,8 @@ def _sized_recipe(settings: TrainSettings, shape: ModelConfig, data: Data, batch
     steps = settings.max_steps or min(MAX_STEPS, math.ceil(rows / total))
     recipe = Recipe(length, total, steps, settings.optimizer, learning_rate=math.nan)
     recipe.most_steps = min(MAX_STEPS, math.ceil(most_rows / total)) if settings.hours else None
-    recipe.weight_decay, recipe.grad_clip, recipe.beta1 = WEIGHT_DECAY, MAX_GRAD_NORM, recipe.momentum
+    recipe.beta1 = recipe.momentum
+    recipe.weight_decay, recipe.grad_clip = WEIGHT_DECAY, MAX_GRAD_NORM
     recipe.warmup_ratio, recipe.decay_ratio = WARMUP_RATIO, DECAY_RATIO
     return recipe
 
