@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cli import Flags, UserError, flag, flags_for, launch, notice, say
-from corpus.files import find_files, progress
+from corpus.files import files_to_score, progress
 from corpus.pretraining import is_data_folder
 from corpus.reader import Reader
 from inference.eval_data import EvalFile, read_file, read_prompts, spelled_by
@@ -37,7 +37,7 @@ class Settings(Flags):
     """Score models. A file's field names show whether it holds text, chats, preference pairs or questions."""
 
     data: tuple[str, ...] = ()
-    """Files, folders or globs. Of a data folder, the held-out split is scored."""
+    """Files, folders or globs. Of a data folder or a data set, the held-out splits are scored."""
     model: tuple[str, ...] = ()
     """Run folders, checkpoints or Hugging Face names: a column each. Default: the newest finished run."""
     json: bool = False
@@ -100,7 +100,7 @@ def main(settings: Settings) -> None:
 
 def _files_of(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    return [path] if is_data_folder(path) else find_files([name])
+    return [path] if is_data_folder(path) else files_to_score(name)
 
 
 def _by_kind(scores: Collection[Score]) -> list[list[Score]]:

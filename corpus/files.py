@@ -140,6 +140,21 @@ def find_splits(
     return [*found, Splits(" ".join(map(str, val_sources)), [], val_files)]
 
 
+def files_to_score(source: str) -> list[Path]:
+    """Beside a data set's other splits, its training split and its card say nothing of a model."""
+    files = find_files([source])
+    splits = tell_splits(source, files)
+    names = chain.from_iterable(map(_split_names, [*splits.validation, *splits.unread]))
+    sets = {folder for folder, _, kind in names if kind != "train"}  # the folders that hold other splits
+    unfit = [path for path in splits.unread if _CARD.match(path.name)]
+    for path in splits.train:
+        if any(kind == "train" and folder in sets for folder, _, kind in _split_names(path)):
+            unfit.append(path)
+    if unfit:
+        notice(f"passed over the training split or the card of {source}: {_listed(unfit)}")
+    return distinct(files, but=unfit)
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 

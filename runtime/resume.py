@@ -148,7 +148,7 @@ def finished_model(name: str | None, kind: str | None = None) -> Path:
 def another_run(folder: Path, difference: str) -> UserError:
     return UserError(
         f"{folder} holds a different run: {difference}. Leave them as they were to continue "
-        f"it, or choose another --out_dir (with --init_from {folder} to build on its weights)."
+        f"it, or choose another --out_dir (with --continue_from {folder} to go on from it)."
     )
 
 
@@ -159,7 +159,9 @@ def _newest_unfinished(kind: str) -> Path:
         return finished[-1]
     for path in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
         read_record(path.parent)  # a damaged one is not listed, and may be the one meant
-    raise UserError(f"--resume: no unfinished run under {RUNS}/. Name its folder with --out_dir.")
+    raise UserError(
+        f"--resume: no unfinished run of {kind}.py under {RUNS}/. Name its folder with --out_dir."
+    )
 
 
 def _source(config: RunConfig, run: Path, moved: bool) -> Path | None:

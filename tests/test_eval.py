@@ -393,3 +393,22 @@ def test_skipped_prompts_are_counted(capsys):
     Path("prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
     assert read_prompts(Reader(skip_bad_records=True), Path("prompts.jsonl")) == [[("user", "a")]]
     assert "prompts.jsonl: bad record: not valid JSON: 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("layout", ["set/{}.jsonl", "set/{}/a.jsonl", "training/set/wiki.{}.jsonl"])
+def test_a_training_split_is_scored_only_if_it_is_named_or_alone(layout, capsys):
+    def scored(source):
+        call("eval", "--model", "model", "--data", source, "--json")
+        return {row["file"] for row in json.loads(capsys.readouterr().out)["results"]} - {None}
+
+    save_random_model()
+    train, *others = (layout.format(split) for split in ("train", "validation", "test"))
+    folder = layout.partition("set/")[0] + "set"
+    for name in (train, *others):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        write_lines(name, [{"text": name}])
+    Path(folder, "README.md").write_text("A data set.")
+    assert scored(folder) == set(others) and scored(train) == {train}
+    for name in others:
+        Path(name).unlink()
+    assert scored(folder) == {train}

@@ -41,7 +41,7 @@ class TrainSettings(Flags):
     gradient_accumulation_steps: int | None = flag("launch", most=2**20)
     """With --batch_size, stands in for the total: batch x steps x ranks."""
     max_seq_len: int | None = flag("fixed", most=MAX_SEQ_LEN)
-    """Tokens per sequence. The model's context, up to 2,048, if left out."""
+    """Tokens per sequence. Left out: the model's context up to 2048, or in tuning what holds most chats."""
     max_steps: int | None = flag("length", most=MAX_STEPS)
     """Updates in the run and its schedule; the data repeats as needed."""
     epochs: float | None = flag("length", most=10**6)
