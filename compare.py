@@ -79,7 +79,7 @@ def _print_groups(table: pd.DataFrame) -> None:
     groups = pd.DataFrame({"seeds": by_seed.count(), "mean": by_seed.mean(), "std": by_seed.std()})
     if len(groups) > 1:
         paired = by_seed.iloc[:, 1:].sub(by_seed.iloc[:, 0], axis=0)
-        groups = groups.assign(pairs=paired.count(), difference=paired.mean(), **{"its std": paired.std()})
+        groups["pairs"], groups["difference"], groups["its std"] = paired.count(), paired.mean(), paired.std()
     print("\nfinal_val_loss over seeds, and the paired difference from the first group:")
     counts = {"pairs": "{:.0f}".format}
     say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts, index_names=False))

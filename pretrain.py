@@ -138,7 +138,8 @@ def _load_data(config: RunConfig) -> Data:
         vocab_size = tokenizer.vocab_size
     if not (config.shape or settings.preset) and (folders or settings.hours):
         preset, reason = _choose_preset(settings, vocab_size)
-        config.settings, notes = replace(settings, preset=preset), [f"preset {preset}: {reason}"]
+        config.settings = replace(settings, preset=preset)
+        notes.append(f"preset {preset}: {reason}")
     shape = config.shape = config.shape or model_config(config.settings, vocab_size)
     length, version = row_length(settings, shape), config.record["revision"]
     if folders:
@@ -167,9 +168,8 @@ def _choose_preset(settings: Settings, vocab_size: int | None) -> tuple[str, str
     if "base" in fed:
         return "base", f"the corpus has {tokens:,} tokens, and larger sizes are chosen only by --hours"
     larger = list(PRESETS)[len(fed)]
-    return fed[
-        -1
-    ], f"the corpus has {tokens:,} tokens, and the next size, {larger}, needs {least_text(larger):,}"
+    needs = f"the next size, {larger}, needs {least_text(larger):,}"
+    return fed[-1], f"the corpus has {tokens:,} tokens, and {needs}"
 
 
 def _corpus_tokens(settings: Settings) -> int:

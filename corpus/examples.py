@@ -94,7 +94,8 @@ class Examples:
                 raise UserError(f"{folder / name} is damaged. Remove {folder}, and it will be made again.")
 
         entries = np.fromfile(folder / "entries.bin", ENTRY).reshape(-1, 2 if self.pairs else 1)
-        self.reader, self._read_as = Reader(), meta["summary"]
+        self._read_as = meta["summary"]
+        self.reader = Reader()  # from here on it counts only what the cache's summary does not hold
         self._needed = entries["size"].max(axis=1) - 1  # the last token is a target only
         if (length := min(self._length_for_most(), self._longest)) > self.length:
             self.length = length

@@ -78,8 +78,10 @@ def load_finetuning(*arguments: Any, **options: Any) -> Data:
     shares = [weights[files.index(name)] if weights else len(rows) for name, rows in train.items()]
     mix = Mix(train, shares, [hashlib.sha256(own).hexdigest() for own in keys[: len(train)]])
     summary += examples.summary()
-    figures: dict[str, Any] = {"length": length, "answer_tokens": float(entries["targets"].mean())}
-    return Data(mix, validation, fingerprint, summary, digest(sorted(digests)), **figures)
+    files_fingerprint, answer_tokens = digest(sorted(digests)), float(entries["targets"].mean())
+    return Data(
+        mix, validation, fingerprint, summary, files_fingerprint, length=length, answer_tokens=answer_tokens
+    )
 
 
 def _hold_out(

@@ -22,6 +22,7 @@ from corpus.shards import ShardWriter, build_once, token_dtype
 from storage import read_json
 from tokenizer.base import Tokenizer
 from tokenizer.load import load_tokenizer
+from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
 
 _HELD_OUT = 2**64 // 100  # documents whose hash is below this, so that every folder holds out the same ones
@@ -74,10 +75,10 @@ def prepare(files: Sequence[Path], folder: Path, flags: ShardSettings, held: Seq
             for shard in meta["shards"]:
                 (partial / shard).unlink()
             meta, _ = _write_shards(files, (), partial, flags, tokenizer, keys)
-        if brought:  # with its chat format and settings
-            brought.save(partial)
-        else:
-            (partial / "tokenizer.model").write_bytes(tokenizer.files["tokenizer.model"])
+        if isinstance(tokenizer, PieceTokenizer) and not brought:
+            (partial / "tokenizer.model").write_bytes(tokenizer.model_bytes)
+        else:  # with its chat format and settings
+            tokenizer.save(partial)
         return meta | {"recipe": origin}
 
     built = build_once(folder, build)

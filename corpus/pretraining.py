@@ -33,8 +33,11 @@ class _Windows:
 
     def __getitem__(self, index: int) -> Row:
         ids = self.stream.read(*self._bounds(index))
-        padding = 0, self.length + 1 - len(ids)  # of the last held-out sequence
-        return Row(np.pad(ids[:-1], padding), np.pad(ids[1:], padding, constant_values=IGNORE), None)
+        inputs = np.zeros(self.length, np.int64)
+        targets = np.full(self.length, IGNORE, np.int64)
+        inputs[: len(ids) - 1] = ids[:-1]
+        targets[: len(ids) - 1] = ids[1:]
+        return Row(inputs, targets, None)
 
     def locate(self, index: int) -> str:
         spans = self.stream.spans(*self._bounds(index))
@@ -83,7 +86,7 @@ def is_data_folder(path: Path) -> bool:
 
 def held_out_tokens(folder: Path, tokenizer: Tokenizer) -> TokenStream:
     """A data folder's validation tokens, for a model that has `tokenizer`."""
-    if shared_tokenizer([folder]).fingerprint != tokenizer.fingerprint:
+    if not _made_with(folder, tokenizer):
         raise UserError(
             f"{folder} was made with another tokenizer than the model's. Score the text files instead, "
             "or make the folder again with --tokenizer MODEL."
@@ -96,13 +99,18 @@ def count_tokens(folders: Sequence[Path]) -> int:
     return sum(span.stop - span.start for folder in folders for span in _splits(folder)[0])
 
 
+def _made_with(folder: Path, tokenizer: Tokenizer) -> bool:
+    meta = read_json(folder / "meta.json", "tokenizer_fingerprint")
+    return meta["tokenizer_fingerprint"] == tokenizer.fingerprint
+
+
 def shared_tokenizer(folders: Sequence[Path], named: Sequence[Path] = ()) -> Tokenizer:
     """The first of those `named`, or else the folders'. All must be the same. Bare .bin files bring none."""
     found = {place: load_tokenizer(place) for place in named}
     for folder in folders:
         if (folder / "meta.json").exists():
-            own = found.setdefault(folder, load_tokenizer(folder))
-            if own.fingerprint != read_json(folder / "meta.json").get("tokenizer_fingerprint"):
+            found[folder] = load_tokenizer(folder)
+            if not _made_with(folder, found[folder]):
                 raise UserError(
                     f"{folder / 'tokenizer.model'} is not the tokenizer that made the shards beside it. "
                     "Put that one back, or run data_process.py again."

@@ -173,7 +173,9 @@ def _labelled_bad(record: Fields) -> bool:
 
 def instances(record: Fields) -> list[Fields]:
     """Self-Instruct keeps several examples under one instruction. Each is a record."""
-    if "instances" not in record or _shape(record) or any(map(set(record).issuperset, _TEXT_FIELDS)):
+    if "instances" not in record:
+        return [record]
+    if _shape(record) or any(names <= record.keys() for names in _TEXT_FIELDS):
         return [record]
     shared = {name: value for name, value in record.items() if name != "instances"}
     return [Fields(shared | Fields(instance)) for instance in as_list(record["instances"]) or [{}]]

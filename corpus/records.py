@@ -45,10 +45,11 @@ WRONG_ENCODING = BadRecord("cannot be decoded as text", remedy=_ONE_ENCODING)
 
 def undecodable(text: str) -> BadRecord | None:
     """Files are opened so that a byte which is not in their encoding arrives as a lone surrogate."""
-    with suppress(UnicodeEncodeError):
+    try:
         text.encode()
-        return None
-    return WRONG_ENCODING
+    except UnicodeEncodeError:
+        return WRONG_ENCODING
+    return None
 
 
 # A list's item and the gap after it. numpy prints no commas there, and so nor does `datasets` in a CSV.

@@ -111,9 +111,9 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     return prompts
 
 
-def _prompt(fields: dict[str, Any], name: str | None) -> list[Message]:
+def _prompt(fields: Fields, name: str | None) -> list[Message]:
     try:
-        turns = shapes.to_messages(Fields(fields), name)
+        turns = shapes.to_messages(fields, name)
     except UnknownShape:  # it has no answer, or is only text
         blank = {"output": ""} | ({"user": fields["text"]} if "text" in fields else {})
         turns = shapes.to_messages(Fields(blank | fields), name)

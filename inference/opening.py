@@ -48,8 +48,10 @@ def round_weight(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     A published model's weights lie exactly on 16-bit values, and a short tuning moves most of them by less
     than half the gap to the next one. Rounding to the nearest would put them back where they were.
     """
-    if dtype in (weight.dtype, torch.float32) or not weight.is_floating_point():
-        return weight.to(dtype) if weight.is_floating_point() else weight
+    if not weight.is_floating_point():
+        return weight
+    if dtype in (weight.dtype, torch.float32):
+        return weight.to(dtype)
     limits = torch.finfo(dtype)
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)

@@ -84,17 +84,27 @@ def _fault(folder: Path, run_id: str | None) -> str | None:
         return "is damaged"
 
 
-def set_aside(folder: Path, run_id: str | None = None) -> str:
-    """A checkpoint or a final/ that is not sound. Returns a warning."""
+def set_aside(folder: Path, fault: str) -> str:
+    """Returns a warning."""
     name = f"damaged_{folder.name}_{len(list(folder.parent.glob('damaged_*')))}"
-    warning = f"warning: {folder} {_fault(folder, run_id)}; set aside as {name}"
     folder.rename(folder.with_name(name))
-    return warning
+    return f"warning: {folder} {fault}; set aside as {name}"
+
+
+def set_aside_unsound(run: Path, run_id: str | None) -> list[str]:
+    """Those that are newer than the checkpoint to resume from. Returns a warning for each."""
+    warnings = []
+    for folder in reversed(list_checkpoints(run)):
+        if not (fault := _fault(folder, run_id)):
+            break
+        warnings.append(set_aside(folder, fault))
+    return warnings
 
 
 def save_checkpoint(run: Path, state: TrainState, stateful: dict[str, Any], progress: Progress) -> None:
     """Save, with the `state_dict` of each of `stateful`, and only then remove those no longer needed."""
-    config, (stem, changing) = state.config, _changing_tensors(state)
+    config = state.config
+    stem, changing = _changing_tensors(state)
     scaler = {"loss_scale": state.loss_scale, "steady_updates": state.steady_updates}
     training = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), **scaler}
     texts = {"training": training, "run": record_of(config)}  # the second can stand in for settings.json

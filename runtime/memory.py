@@ -14,7 +14,7 @@ from training.build import empty_model
 from training.config import Plan, RunConfig
 from training.devices import GIB
 from training.lora import parameter_count
-from training.loss import CHUNKING
+from training.loss import chunking
 from training.optimizer import BATCH_ELEMENTS, build_optimizers, trained_weights
 from training.step import optimizer_step
 
@@ -72,7 +72,7 @@ def planned_peak(config: RunConfig, plan: Plan, counted: Counted, packed: bool) 
         saved += 8 * shape.num_attention_heads * length
     layer = tokens * saved + (counted.layer // 2 if mixed and trains_all else 0)  # and its weights in 16 bits
 
-    rows, slice_logits = CHUNKING.get(plan.device.type, CHUNKING["cuda"])
+    rows, slice_logits = chunking(plan.device)
     logits, table = min(rows, tokens) * shape.vocab_size, shape.vocab_size * c
     loss = 12 * c * tokens + w * logits + 12 * min(logits, slice_logits)
     loss += w * table if mixed and trains_all else 0  # the output layer in 16 bits

@@ -150,8 +150,8 @@ def report_nan(path: Path, state: TrainState, rows: Rows, step: int, position: i
     report = {"step": step, "module": module, "non_finite": what, "dtype": dtype, "rows": texts}
     on_main(write_json, path, report)
     if module is None:
-        return f"  replaying the batch showed no module at fault; see {path}"
-    return f"  first non-finite value: the {what} of {module}; see {path}"
+        return f"replaying the batch showed no module at fault; see {path}"
+    return f"first non-finite value: the {what} of {module}; see {path}"
 
 
 def _first_non_finite(state: TrainState, rows: Rows, indices: range) -> tuple[str | None, str | None]:
@@ -172,10 +172,15 @@ def _first_non_finite(state: TrainState, rows: Rows, indices: range) -> tuple[st
             hooks.enter_context(module.register_forward_hook(partial(hook, name or "lm_head")))
         batches = MicroBatches(rows, indices, state.plan.batch_size)
         run_passes(state, batches, indices.start, state.objective.forward_backward)
-        weights = [(name, w) for name, w in state.model.named_parameters() if w.grad is not None][::-1]
-        for what, measure in (("gradient", local), ("gradient norm", lambda grad: local(grad).norm())):
-            for name, weight in weights:  # finite values can still have a square that overflows
-                check(name.rpartition(".")[0], what, measure(weight.grad))
+        gradients = [
+            (name.rpartition(".")[0], local(weight.grad))
+            for name, weight in reversed(list(state.model.named_parameters()))
+            if weight.grad is not None
+        ]
+    for name, gradient in gradients:
+        check(name, "gradient", gradient)
+    for name, gradient in gradients:  # finite values can still have a square that overflows
+        check(name, "gradient norm", gradient.norm())
     # Ranks catch NaN from each other through the gradients, so an output is the likelier origin.
     everyone = [pair for pairs in all_gather(found) for pair in pairs]
     return min(everyone, key=lambda pair: pair[1] != "output", default=(None, None))

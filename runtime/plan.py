@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import torch
 
-from cli import UserError
+from cli import UserError, say
 from corpus.rows import Data
 from model import HAS_VARLEN, ModelConfig
 from runtime.logger import duration
@@ -70,8 +70,12 @@ def choose_plan(config: RunConfig, data: Data) -> Plan:
 def preset_for_hours(settings: TrainSettings, shapes: dict[str, ModelConfig]) -> tuple[str, str]:
     """The largest of `shapes`, given smallest first, that there is time to feed and that fits; and why."""
     reason, seconds = "a larger one needs more text", 3600 * (settings.hours or 0)
-    for name, shape in list(shapes.items())[:0:-1]:
-        length, plan = row_length(settings, shape), replace(_base_plan(settings, shape), recompute=True)
+    smallest, *larger = shapes
+    for name in reversed(larger):
+        shape = shapes[name]
+        length = row_length(settings, shape)
+        # At its least memory: one sequence at a time, of a large batch, with gradient checkpointing.
+        plan = replace(_base_plan(settings, shape), recompute=True)
         config = RunConfig(settings, shape, Recipe(length, 2**20, 1, settings.optimizer, 1.0))
         if seconds * tokens_per_second(settings, shape, length) < _LEAST_FED * layer_parameters(shape):
             reason = f"too little time to give {name} {_LEAST_FED} tokens for each weight of its layers"
@@ -79,7 +83,7 @@ def preset_for_hours(settings: TrainSettings, shapes: dict[str, ModelConfig]) ->
             reason = f"the next size, {name}, does not fit in memory"
         else:
             return name, reason
-    return next(iter(shapes)), reason
+    return smallest, reason
 
 
 def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 0) -> None:
@@ -93,7 +97,7 @@ def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 
     seconds = work / tokens_per_second(settings, config.shape, config.recipe.max_seq_len)
     hardware = target_hardware(settings)
     name = hardware.gpu.name if hardware.gpu else plan.device.type
-    print(
+    say(
         *data.summary,
         *plan.summary,
         f"length: {updates:,} updates, {tokens:,} tokens, peak learning rate {config.recipe.learning_rate:g}",
@@ -102,7 +106,6 @@ def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 
         f"at most {in_gib(_MOST_CHECKPOINTS * checkpoint + 4 * counted.parameters)} in all",
         f"time: {duration(min(seconds, 3600 * (settings.hours or math.inf)))}, an estimate for "
         f"{plan.ranks} x {name} at {hardware.utilisation:.0%} of its peak",
-        sep="\n",
     )
 
 

@@ -88,7 +88,9 @@ def _resume(config: RunConfig, folder: Path, record: Record) -> None:
     if flags.gradient_accumulation_steps and rank() == 0:
         notice(f"the total batch stays {settings.total_batch_size} sequences, as at the run's first launch")
 
-    config.record, config.recipe, parent = record, from_json(Recipe, record["settings"]), config.parent
+    config.record = record
+    config.recipe = from_json(Recipe, record["settings"])
+    parent = config.parent
     config.checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
     if parent and config.checkpoint == parent and not is_same_model(parent, identity["parent"]):
         raise UserError(f"this run goes on from {parent}, which is gone or holds other weights. Put it back.")

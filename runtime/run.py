@@ -141,8 +141,10 @@ class Run:
         else:
             figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
             self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
-            if not on_main((path := self.folder / "nonfinite.json").exists):
-                self.log.say(nan_guard.report_nan(path, state, self.data.train, self.step, update.position))
+            path = self.folder / "nonfinite.json"
+            if not on_main(path.exists):
+                line = nan_guard.report_nan(path, state, self.data.train, self.step, update.position)
+                self.log.say(f"  {line}")
         if is_first:
             whose = "this process" if state.plan.device.type == "cpu" else "tensors"
             self.log.say(f"measured peak: {in_gib(peak_memory(state.plan.device))}, for {whose}")
@@ -189,12 +191,10 @@ class Run:
         self._open_log()
         if config.lora_rank and config.source:
             config.source = on_main(checkpoints.keep_base, config.source, self.folder)
-        own = on_main(lambda: next(checkpoints.sound_checkpoints(self.folder, config.record["id"]), None))
-        for folder in on_main(list_checkpoints, self.folder):
-            if not own or step_of(folder) > step_of(own):
-                self.log.say(on_main(checkpoints.set_aside, folder, config.record["id"]))
-        if own:
-            self._load(own)
+        for warning in on_main(checkpoints.set_aside_unsound, self.folder, config.record["id"]):
+            self.log.say(warning)
+        if own := on_main(list_checkpoints, self.folder):
+            self._load(own[-1])
         elif config.checkpoint:  # the parent's optimizer state and step carry over, and the guard starts anew
             old = checkpoints.load_checkpoint(config.checkpoint, state, self._stateful)
             self.progress = Progress(old.step, config.record["first_position"], old.tokens, old.seconds)
@@ -246,7 +246,7 @@ class Run:
                 self.log.say(f"final/ is step {step}, with the best val_loss, {progress.best_val_loss:.4f}")
         self._write_record(final_step=step)
         if on_main(final.exists):
-            self.log.say(on_main(checkpoints.set_aside, final))
+            self.log.say(on_main(checkpoints.set_aside, final, "is damaged"))
         checkpoints.save_final(self.folder, state)
         self.log.say(f"finished: {final}")
         self.log.say(f"next: {command(*state.objective.next_command, self.folder)}")

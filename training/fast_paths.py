@@ -66,9 +66,11 @@ def check_fast_paths(state: TrainState, rows: Rows) -> None:
             with autocast(model):
                 total = loss(paths)
             total.backward()
-            first = [_gradient(weight) for weight in trained_weights(model.model.layers[0]).values()]
-            outer = [w for name, w in trained_weights(model).items() if ".layers." not in name]
-            found = [torch.cat(first or [inputs[0, :0]]), *(_gradient(w) for w in outer if w.ndim == 1)]
+            groups = [list(trained_weights(model.model.layers[0]).values())]
+            for name, weight in trained_weights(model).items():
+                if weight.ndim == 1 and ".layers." not in name:
+                    groups.append([weight])
+            found = [torch.cat([_gradient(weight) for weight in group]) for group in groups if group]
         model.zero_grad()
         return found
 

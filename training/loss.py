@@ -32,7 +32,7 @@ def cross_entropy_sum(batch: Any) -> Loss:
 
     def loss(hidden: Tensor, weight: Tensor) -> Tensor:
         hidden = hidden.flatten(0, 1)
-        chunk_rows = min(_chunking(hidden)[0], len(hidden))
+        chunk_rows = min(chunking(hidden.device)[0], len(hidden))
         if len(batch.where) < len(hidden):
             hidden = hidden.index_select(0, batch.where)
         return _EarlyGradients.apply(hidden, weight, batch.targets, chunk_rows, torch.is_grad_enabled())
@@ -57,7 +57,8 @@ def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor)
             return function(make_logits(F.linear(states, weight)).float(), *rest)
 
         columns = (hidden.flatten(0, 1).index_select(0, batch.where), batch.targets, *per_target)
-        chunks = zip(*(column.split(_chunking(hidden)[0] // 2) for column in columns), strict=True)
+        size = chunking(hidden.device)[0] // 2
+        chunks = zip(*(column.split(size) for column in columns), strict=True)
         return torch.cat([checkpoint(chunk, *parts, use_reentrant=False) for parts in chunks])
 
     return loss
@@ -92,8 +93,8 @@ def compiled_kernel(kernel: Callable[..., Tensor] | None) -> Iterator[None]:
         _KERNEL.reset(token)
 
 
-def _chunking(tensor: Tensor) -> tuple[int, int]:
-    return CHUNKING.get(tensor.device.type) or CHUNKING["cuda"]  # any other GPU takes CUDA's
+def chunking(device: torch.device) -> tuple[int, int]:
+    return CHUNKING.get(device.type) or CHUNKING["cuda"]  # any other GPU takes CUDA's
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -114,11 +115,14 @@ def _plain_loss(products: Tensor, targets: Tensor) -> Tensor:
 
 def _by_slices(chunk: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
     """A chunk's loss, eagerly. Given a `scale`, the chunk is overwritten with the gradient of scale x it."""
-    count = -(-len(chunk) // max(1, _chunking(chunk)[1] // chunk.shape[1]))
+    slice_rows = max(1, chunking(chunk.device)[1] // chunk.shape[1])
+    count = -(-len(chunk) // slice_rows)
     losses = []
     for products, wanted in zip(chunk.tensor_split(count), targets.tensor_split(count), strict=True):
-        loss, backward, *_ = torch.func.vjp(partial(_plain_loss, targets=wanted), products)
-        if scale is not None:
+        if scale is None:
+            loss = _plain_loss(products, wanted)
+        else:
+            loss, backward, *_ = torch.func.vjp(partial(_plain_loss, targets=wanted), products)
             products[:] = backward(scale)[0]
         losses.append(loss)
     return torch.stack(losses).sum()

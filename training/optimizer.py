@@ -67,8 +67,7 @@ class _Muon(Optimizer):
 
     def _update(self, batches: list[list[Tensor]], lr: float) -> None:
         """Rank i orthogonalises the whole of batch i and shares it, so the update is that of one process."""
-        shape, mine = batches[0][0].shape, []
-        result = torch.empty(0, dtype=self._dtype, device=batches[0][0].device)
+        shape, device, mine = batches[0][0].shape, batches[0][0].device, []
         for owner, batch in enumerate(batches):
             directions = [full_tensor(weight.grad) for weight in batch]  # under FSDP every rank takes part
             if owner == rank():
@@ -78,7 +77,10 @@ class _Muon(Optimizer):
             result = _orthogonalise(torch.stack(mine).view(-1, *shape[-2:]), self._dtype).view(-1, *shape)
         alpha = -lr * 0.2 * max(shape[-2:]) ** 0.5  # AdamW's size (Liu et al., 2025): one rate serves both
         for owner, batch in enumerate(batches):
-            updates = result if owner == rank() else result.new_empty(len(batch), *shape)
+            if owner == rank():
+                updates = result
+            else:
+                updates = torch.empty(len(batch), *shape, dtype=self._dtype, device=device)
             rows = list(map(own_rows, broadcast(updates, owner).float(), batch))
             torch._foreach_add_(list(map(local, batch)), rows, alpha=alpha)
 

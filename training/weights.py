@@ -6,7 +6,6 @@ import os
 import zlib
 from collections import deque
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 
 import torch
@@ -120,8 +119,10 @@ def checked_base(checkpoint: Path) -> Path:
     """The model that these adapters were trained on."""
     base = base_of(checkpoint)
     if not is_same_model(base, read_json(checkpoint / "lora.json", "fingerprint")["fingerprint"]):
-        fault = "which is gone or has changed. Put that model back there, or a link to it"
-        raise UserError(f"{checkpoint} holds LoRA adapters for {base}, {fault}.")
+        raise UserError(
+            f"{checkpoint} holds LoRA adapters for {base}, which is gone or has changed. "
+            "Put that model back there, or a link to it."
+        )
     return base
 
 
@@ -135,7 +136,12 @@ def write_lora_base(folder: Path, base: Path, fingerprint: str) -> None:
 
 
 def _checksum(path: Path) -> int | None:
-    return reduce(lambda crc, block: zlib.crc32(block, crc), read_blocks(path), 0) if path.is_file() else None
+    if not path.is_file():
+        return None
+    total = 0
+    for block in read_blocks(path):
+        total = zlib.crc32(block, total)
+    return total
 
 
 def write_checksums(folder: Path) -> None:
