@@ -6,9 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from scripts import ROOT, call
 from test_own_optimizer import Awkward, Lookahead
-from toys import events, log, series, snapshot
+from toys import events, final_weights, log, series, snapshot
 
 import pretrain
 from training.optimizer import OPTIMIZERS
@@ -97,3 +99,46 @@ def test_a_stored_run_whose_files_now_read_differently_resumes_and_says_so():
     Path("lora/settings.json").write_text(json.dumps(record))
     call("sft", "--resume", "--out_dir", "lora")
     assert Path("lora/final").exists() and "now reads differently" in log("lora")
+
+
+FOURTH = ROOT / "tests/releases/9634360/runs"
+COMMANDS = json.loads((FOURTH / "commands.json").read_bytes())
+
+
+@pytest.fixture
+def fourth_release():
+    """What its runs started from."""
+    shutil.rmtree("pretraining")
+    shutil.rmtree("lora")
+    shutil.copytree(ROOT / "tests/releases/afbfa69/runs/base", "base")
+    shutil.copy(ROOT / "tests/releases/afbfa69/runs/pairs.jsonl", ".")
+
+
+def assert_ends_as_released(run):
+    released = load_file(FOURTH / "weights" / f"{run}.safetensors")
+    torch.testing.assert_close(final_weights(run), released, rtol=0, atol=2e-5)  # CPUs round differently
+
+
+@pytest.mark.parametrize("run", COMMANDS)
+def test_a_new_run_ends_with_the_weights_that_the_fourth_release_gave_it(fourth_release, run):
+    if run == "continued":
+        call(*COMMANDS["pretraining"].split(), "--out_dir", "pretraining")
+    call(*COMMANDS[run].split(), "--out_dir", run)
+    assert_ends_as_released(run)
+
+
+@pytest.mark.parametrize("repeated", [False, True], ids=["resume", "same command"])
+@pytest.mark.parametrize("run", COMMANDS)
+def test_a_half_done_run_of_the_fourth_release_ends_with_that_releases_weights(fourth_release, run, repeated):
+    shutil.copytree(FOURTH, ".", dirs_exist_ok=True)
+    script, *flags = COMMANDS[run].split()
+    call(script, *(flags if repeated else ["--resume"]), "--out_dir", run)
+    assert events(run, "resume") and "reads differently" not in log(run)
+    assert_ends_as_released(run)
+
+
+def test_a_half_done_run_of_the_fourth_release_keeps_its_time_budget(fourth_release):
+    shutil.copytree(FOURTH, ".", dirs_exist_ok=True)
+    call("pretrain", "--resume", "--out_dir", "hours")
+    rates = series("hours", "lr")
+    assert list(rates) == [1, 2, 3, 4] and rates[4] == pytest.approx(rates[3] / 2)
