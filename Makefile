@@ -18,8 +18,8 @@ test-slow: .venv/test.ready  # the rest
 	.venv/bin/python -m pytest -q -n 2 -m slow
 
 test-oldest: .venv-oldest/oldest.ready  # what depends most on torch's version, under the oldest that we allow
-	.venv-oldest/bin/python -m pytest -q tests/test_precision.py tests/test_gpu_path.py \
-		tests/test_memory.py::test_base_at_batch_32_fits_and_a_dry_run_writes_nothing
+	.venv-oldest/bin/python -m pytest -q tests/training/test_precision.py tests/training/test_gpu_path.py \
+		tests/runtime/test_memory.py::test_base_at_batch_32_fits_and_a_dry_run_writes_nothing
 
 lint: .venv/test.ready
 	.venv/bin/python -m ruff check .

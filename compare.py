@@ -16,7 +16,7 @@ from cli import Flags, UserError, launch, notice, say
 from runtime.checkpoints import read_progress
 from runtime.curves import parents_history, whole_history
 from runtime.settings_file import Record, read_record
-from training.locate import list_checkpoints, run_folder_of
+from saved_models.locate import list_checkpoints, run_folder_of
 
 # These say how a run was launched or read its files.
 _HIDDEN = ["out_dir", "resume", "dry_run", "report_to", "log_interval", "eval_interval", "save_interval"]

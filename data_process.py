@@ -7,10 +7,10 @@ from typing import Any
 import tyro
 
 from cli import UserError, command, launch, say
-from corpus.files import distinct, find_splits
 from corpus.prepare import ShardSettings, prepare
+from corpus.reading.files import distinct, find_splits
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
-from training.locate import find_tokenizer
+from saved_models.locate import find_tokenizer
 
 _DEFAULT_DIR = Path("data/pretrain")
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from cli import Flags, UserError, flag, flags_for, launch, notice, say
-from corpus.files import files_to_score, progress
 from corpus.pretraining import is_data_folder
-from corpus.reader import Reader
+from corpus.reading.files import files_to_score, progress
+from corpus.reading.reader import Reader
 from inference.eval_data import EvalFile, read_file, read_prompts, spelled_by
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.markdown import markdown_table
 from inference.opening import open_model
 from inference.scoring import Score, figures, score_file
 from model import Llama
+from saved_models.locate import find_model
 from tokenizer.chat_format import Message
 from tokenizer.load import Tokenizer, load_tokenizer
-from training.locate import find_model
 
 _Column = dict[str, list[dict[str, Any]]]  # one model's results, sources and answers, as the JSON has them
 _MEASURES = {  # the table's name and format for each

@@ -22,12 +22,12 @@ from inference.model_card import write_model_card
 from inference.opening import load_model, round_weight
 from model import Llama
 from runtime.resume import finished_model
+from saved_models.config_json import read_tokenizer
+from saved_models.locate import find_tokenizer
+from saved_models.weights import save_model
 from storage import publish
 from tokenizer.load import Tokenizer
 from tokenizer.pieces import bos_format
-from training.locate import find_tokenizer
-from training.model_config import read_tokenizer
-from training.weights import save_model
 
 _TORCH_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Each format's default comes first.

@@ -16,11 +16,11 @@ from runtime.plan import choose_plan, preset_for_hours, print_plan
 from runtime.resume import load_config
 from runtime.run import Run, start_run
 from runtime.run_config import decide
+from saved_models.locate import find_tokenizer
 from training.batches import MicroBatch
 from training.build import build_model
 from training.config import Objective, RunConfig
 from training.distributed import process_group
-from training.locate import find_tokenizer
 from training.loss import cross_entropy_sum
 from training.optimizer import build_optimizers
 from training.recipe import (

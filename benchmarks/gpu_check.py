@@ -33,7 +33,7 @@ def commands(gpu, nanochat):
         race = "--sizes 32x1 --length 32 --rows 4 --tokens 2560 --scales 1 --source 0.2 512 --eager"
     rival = ["--nanochat", nanochat.resolve()] if nanochat else []
     return {
-        "tests": ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/test_device.py"],
+        "tests": ["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/training/test_device.py"],
         "numerics": [here / "numerics.py", *shlex.split(f"{size} {numerics}")],
         "memory": [here / "memory.py", "--defaults_only", *shlex.split(memory)],
         "speed": [

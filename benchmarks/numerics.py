@@ -14,8 +14,8 @@ from measure import ROOT  # noqa: F401  puts the checkout on the path
 from ours import Ours, RandomRows, default_config
 
 from corpus.rows import IGNORE
+from runtime.fast_paths import check_fast_paths
 from training.devices import pick_device, pick_dtype
-from training.fast_paths import check_fast_paths
 from training.step import accumulate_gradients
 
 DEVICE = pick_device()

@@ -41,10 +41,10 @@ from corpus.rows import DATA_VERSION
 from corpus.sample import SAMPLE_CHATS, SAMPLE_DIR, SAMPLE_PAIRS, prepare_sample
 from inference.opening import load_model
 from runtime.curves import read_metrics
+from saved_models.locate import list_checkpoints
+from saved_models.weights import read_weights
 from tokenizer.load import load_tokenizer
 from training.init import starting_values
-from training.locate import list_checkpoints
-from training.weights import read_weights
 
 COMMON = "--total_batch_size 4 --max_seq_len 64 --log_interval 1 --device cpu"
 PRETRAIN = f"pretrain --data_dir tokens --dim 32 --n_layers 2 {COMMON}"

@@ -20,11 +20,11 @@ from corpus.sample import SAMPLE_CHATS, prepare_sample
 from inference.generation import Generator, Sampling
 from inference.opening import load_model
 from model import HAS_VARLEN, ModelConfig
+from saved_models.weights import save_model
 from tokenizer.load import load_tokenizer
 from training.devices import GIB, pick_device, pick_dtype
 from training.hardware import flops_per_token, target_hardware
 from training.settings import TrainSettings
-from training.weights import save_model
 
 DEVICE = pick_device()
 DTYPE = pick_dtype("auto", DEVICE)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from cli import UserError, flags_for
-from corpus.cleaning import RoundTrip
 from corpus.duplicates import content_key
-from corpus.files import container, digest, find_splits, progress
 from corpus.packing import ENTRY, TOKEN, read_tokens
-from corpus.reader import Reader
-from corpus.records import Location
+from corpus.reading.cleaning import RoundTrip
+from corpus.reading.files import container, digest, find_splits, progress
+from corpus.reading.reader import Reader
+from corpus.reading.records import Location
 from corpus.rows import DATA_VERSION
 from corpus.shards import build_once
 from storage import read_blocks, read_json
@@ -85,7 +85,7 @@ class Examples:
         """The file of tokens, and the entries of the examples, cut to `length`, which this may raise."""
         reading = self.encoding, self.skip_bad_records, self.prompt_field, self.answer_field, self.version
         encoding = self.tokenizer.fingerprint, self.tokenizer.chat, self.name
-        code = [file_digest(path) for part in _CODE for path in sorted(part.glob("*.py"))]
+        code = [file_digest(path) for part in _CODE for path in sorted(part.rglob("*.py"))]
         folder = _CACHE / digest((digests, reading, encoding, code, *map(container, paths)))[:24]
         build_once(folder, lambda partial: self._write_cache(partial, paths))
         meta = read_json(folder / "meta.json", "sizes", "summary")

@@ -9,9 +9,9 @@ import numpy as np
 
 from cli import UserError
 from corpus.examples import Examples, file_digest
-from corpus.files import Splits, digest, find_splits
 from corpus.mixing import Mix, check_weights
 from corpus.packing import PackedRows, Pairs, pack, pack_pairs
+from corpus.reading.files import Splits, digest, find_splits
 from corpus.rows import Data
 
 _FEWEST_TO_HOLD_OUT = 100  # distinct examples in an entry

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from corpus.mixing import shuffled
-from corpus.records import Location
+from corpus.reading.records import Location
 from corpus.rows import IGNORE, Row
 from corpus.shards import read_array
 

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from cli import Flags, UserError, flag, flags_for, notice
-from corpus.cleaning import RoundTrip
 from corpus.duplicates import Index, band_keys, content_key
-from corpus.file_formats import Continuation, pieces
-from corpus.files import digest, progress
-from corpus.reader import Reader
+from corpus.reading.cleaning import RoundTrip
+from corpus.reading.file_formats import Continuation, pieces
+from corpus.reading.files import digest, progress
+from corpus.reading.reader import Reader
 from corpus.shards import ShardWriter, build_once, token_dtype
 from storage import read_json
 from tokenizer.base import Tokenizer

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from cli import UserError, command
-from corpus.files import Splits, refuse_lfs_pointer, tell_splits
 from corpus.mixing import Mix, check_weights, shuffled
+from corpus.reading.files import Splits, refuse_lfs_pointer, tell_splits
 from corpus.rows import DATA_VERSION, IGNORE, Data, Row, Rows
 from corpus.shards import Span, TokenStream, token_dtype
 from storage import read_json

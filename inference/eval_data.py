@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import UserError, notice
-from corpus import record_shapes as shapes
-from corpus.cleaning import RoundTrip
-from corpus.file_formats import open_text
-from corpus.files import container, find_files
 from corpus.pretraining import held_out_tokens, is_data_folder
-from corpus.reader import Reader
-from corpus.records import BadRecord, Fields, UnknownShape, undecodable
-from corpus.tables import Header
+from corpus.reading import record_shapes as shapes
+from corpus.reading.cleaning import RoundTrip
+from corpus.reading.file_formats import open_text
+from corpus.reading.files import container, find_files
+from corpus.reading.reader import Reader
+from corpus.reading.records import BadRecord, Fields, UnknownShape, undecodable
+from corpus.reading.tables import Header
 from inference.questions import LAYOUT, holds_questions, read_questions
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message

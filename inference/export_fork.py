@@ -8,8 +8,8 @@ import torch
 
 from cli import UserError
 from model import Llama
-from training.model_config import foreign_parts
-from training.plain_llama import computes_stock, gives_plain_logits
+from saved_models.config_json import foreign_parts
+from saved_models.plain_llama import computes_stock, gives_plain_logits
 
 
 def make_stock(model: Llama, drop: Sequence[str]) -> None:

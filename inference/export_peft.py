@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 
 from cli import UserError
+from saved_models.checksums import verify_checksums
+from saved_models.locate import list_checkpoints
+from saved_models.tensors import read_tensors, write_tensors
+from saved_models.weights import LORA_SCALE, checked_base, holds_adapters
 from storage import read_json, write_json
 from tokenizer.load import load_tokenizer
-from training.locate import list_checkpoints
-from training.lora import LORA_SCALE
-from training.weights import checked_base, holds_adapters, read_tensors, verify_checksums, write_tensors
 
 
 def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:

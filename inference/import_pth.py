@@ -7,7 +7,7 @@ import torch
 
 from cli import UserError
 from model import Llama, ModelConfig
-from training.weights import fill
+from training.build import fill
 
 _NAMES = {
     "tok_embeddings": "embed_tokens",

@@ -16,8 +16,8 @@ from inference.markdown import escape, markdown_table
 from model import Llama
 from runtime.curves import plot, series, whole_history
 from runtime.settings_file import Record, read_record
-from training.locate import hub_origin, run_folder_of, step_of
-from training.weights import is_same_model
+from saved_models.locate import hub_origin, run_folder_of, step_of
+from saved_models.weights import is_same_model
 
 _STAGES = {"pretrain": "pretraining", "sft": "SFT", "dpo": "DPO"}
 _HYPERPARAMETERS = ["max_seq_len", "total_batch_size", "optimizer", "learning_rate", "warmup_ratio"]

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from cli import UserError
 from model import Llama
+from saved_models.checksums import verify_checksums
+from saved_models.config_json import read_config, read_tokenizer
+from saved_models.locate import find_model
+from saved_models.plain_llama import computes_stock
+from saved_models.weights import read_weights
 from storage import read_json
 from tokenizer.base import Tokenizer
+from training.build import load_weights
 from training.devices import pick_device, pick_dtype
 from training.init import allocate, without_weights
-from training.locate import find_model
-from training.model_config import read_config, read_tokenizer
-from training.plain_llama import computes_stock
-from training.weights import load_weights, read_weights, verify_checksums
 
 _CHUNK = 2**22  # values rounded at once, which bounds the temporary tensors
 

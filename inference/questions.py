@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import UserError
-from corpus.reader import Reader
-from corpus.records import BadRecord, Fields, as_list, as_text, filled, joined, unfolded
-from corpus.tables import Header
+from corpus.reading.reader import Reader
+from corpus.reading.records import BadRecord, Fields, as_list, as_text, filled, joined, unfolded
+from corpus.reading.tables import Header
 
 LAYOUT = "Give multiple-choice questions the fields question, A, B, C, D and answer, with a letter as the "
 LAYOUT += "answer. Run a published benchmark with lm-eval"

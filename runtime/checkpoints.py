@@ -17,14 +17,15 @@ from cli import UserError
 from runtime.older_formats import older_optimizer_states, upgraded_progress
 from runtime.settings_file import record_of
 from runtime.state_dicts import flatten, read_state
+from saved_models.checksums import changed_files, write_checksums
+from saved_models.config_json import write_config
+from saved_models.locate import base_of, list_checkpoints, step_of
+from saved_models.tensors import NamedTensors, read_tensors, stored_buffers, write_tensors
+from saved_models.weights import merge_adapters, read_weights, write_lora_base
 from storage import FORMAT_VERSION, NewerFormatError, read_json, remove_folder, whole_folder, write_json
-from training import weights
+from training.build import fill
 from training.config import TrainState
 from training.distributed import full_tensor, on_main, rank
-from training.init import stored_buffers
-from training.locate import base_of, list_checkpoints, step_of
-from training.lora import NamedTensors, merge_adapters
-from training.model_config import write_config
 from training.optimizer import trained_weights
 from training.settings import from_json
 
@@ -75,7 +76,7 @@ def healthy_checkpoint(run: Path, run_id: str | None, up_to: int) -> Path | None
 def _fault(folder: Path, run_id: str | None) -> str | None:
     try:
         read_json(folder / "training.json")
-        if weights.changed_files(folder):
+        if changed_files(folder):
             return "is damaged"
         return "is another run's" if run_id and read_json(folder / "run.json").get("id") != run_id else None
     except NewerFormatError:
@@ -127,7 +128,7 @@ def _prune(run: Path, needed: tuple[int | None, ...]) -> None:
 
 def load_checkpoint(folder: Path, state: TrainState, stateful: dict[str, Any]) -> Progress:
     stem, tensors = _changing_tensors(state)
-    weights.fill(tensors, weights.read_tensors(folder, stem), folder)
+    fill(tensors, read_tensors(folder, stem), folder)
     stored = read_json(folder / "training.json")
     for name, one in stateful.items():
         if name == "optimizer" and "anchor" in stored["progress"]:
@@ -150,7 +151,7 @@ def save_final(run: Path, state: TrainState) -> None:
     tensors = _gathered(_changing_tensors(state)[1])
     if state.config.lora_rank:  # into the base's own weights, not what 16 or 4 bits have kept of them
         adapters = {name: adapter.cpu() for name, adapter in tensors}
-        base = weights.read_weights(state.config.checked_source()) if rank() == 0 else ()
+        base = read_weights(state.config.checked_source()) if rank() == 0 else ()
         tensors = merge_adapters(((name, weight.float()) for name, weight in base), adapters)
     _write(run / "final", state, {"model": tensors}, {})
 
@@ -163,13 +164,13 @@ def keep_base(base: Path, run: Path) -> Path:
         with whole_folder(run / "start") as scratch:
             for path in base.iterdir():
                 if path.name == "lora.json":
-                    weights.write_lora_base(scratch, base_of(base), read_json(path)["fingerprint"])
+                    write_lora_base(scratch, base_of(base), read_json(path)["fingerprint"])
                 elif not path.name.startswith(("optimizer", "checksums")):
                     try:
                         os.link(path, scratch / path.name)
                     except OSError:  # another disk, or a file system without links
                         shutil.copyfile(path, scratch / path.name)
-            weights.write_checksums(scratch)
+            write_checksums(scratch)
     return run / "start"
 
 
@@ -192,13 +193,13 @@ def _write(folder: Path, state: TrainState, tensors: dict[str, NamedTensors], te
         try:
             with whole_folder(folder) as scratch:
                 for stem, named in tensors.items():
-                    weights.write_tensors(scratch, stem, named, allow_infinite=stem.startswith("state_"))
+                    write_tensors(scratch, stem, named, allow_infinite=stem.startswith("state_"))
                 for stem, content in texts.items():
                     write_json(scratch / f"{stem}.json", content)
                 if "adapter" in tensors and config.source:
-                    weights.write_lora_base(scratch, config.source, config.record["identity"]["weights"])
+                    write_lora_base(scratch, config.source, config.record["identity"]["weights"])
                 write_config(scratch, state.model, config.tokenizer, torch.float32)
-                weights.write_checksums(scratch)
+                write_checksums(scratch)
         finally:
             deque(gathering, maxlen=0)  # after a failure, the other ranks are still waiting for the rest
 

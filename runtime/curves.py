@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from training.locate import run_folder_of, step_of
-from training.weights import is_same_model
+from saved_models.locate import run_folder_of, step_of
+from saved_models.weights import is_same_model
 
 EARLIER_METRICS = "earlier_metrics.jsonl"  # of the runs that this one continues, up to the branch
 _CURVES = {"loss": ("training", "-"), "val_loss": ("validation", "-g")}

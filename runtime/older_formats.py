@@ -8,8 +8,8 @@ from typing import Any
 
 from corpus.mixing import Mix, Place
 from runtime.state_dicts import read_state
+from saved_models.weights import weights_fingerprint
 from training.config import TrainState
-from training.weights import weights_fingerprint
 
 
 def upgraded_record(folder: Path, record: dict[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,13 @@ from corpus.rows import DATA_VERSION
 from runtime.checkpoints import healthy_checkpoint, read_progress, sound_checkpoints
 from runtime.run_folder import refuse_if_live
 from runtime.settings_file import Record, read_record
+from saved_models.checksums import is_damaged, verify_checksums
+from saved_models.config_json import read_config, read_tokenizer
+from saved_models.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
+from saved_models.weights import holds_adapters, is_same_model, weights_fingerprint
 from training.config import Recipe, RunConfig
 from training.distributed import all_gather, on_main, rank, world_size
-from training.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
-from training.model_config import read_config, read_tokenizer
 from training.settings import MAX_STEPS, TrainSettings, as_json, from_json
-from training.weights import holds_adapters, is_damaged, is_same_model, verify_checksums, weights_fingerprint
 
 
 def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> RunConfig:

@@ -20,24 +20,24 @@ from model import Llama
 from runtime import checkpoints, nan_guard
 from runtime.checkpoints import Progress
 from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, series, whole_history
+from runtime.fast_paths import check_fast_paths
 from runtime.logger import Log
 from runtime.memory import in_gib
 from runtime.run_folder import RunFolder, hold_folder
 from runtime.settings_file import record_of, this_launch
 from runtime.state_dicts import OptimizerStates
 from runtime.time_budget import Clock
+from saved_models.locate import list_checkpoints, step_of
+from saved_models.tensors import NonFiniteError
 from storage import remove_folder, write_json
 from training.batches import Loader
 from training.build import train_state
 from training.config import Objective, Plan, RunConfig, TrainState
 from training.devices import cap_memory, peak_memory
 from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
-from training.fast_paths import check_fast_paths
-from training.locate import list_checkpoints, step_of
 from training.optimizer import describe_optimizers
 from training.step import Update, with_retries
 from training.validation import sample, validate, validated_indices
-from training.weights import NonFiniteError
 
 SAVE_SECONDS = 600  # the longest that a run goes without saving
 _WORSE_THAN_START = 0.05  # nats, which earn a warning at the end

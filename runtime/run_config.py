@@ -12,14 +12,14 @@ from runtime.checkpoints import read_progress
 from runtime.older_formats import older_places
 from runtime.resume import another_run
 from runtime.settings_file import read_record
+from saved_models.checksums import is_damaged
+from saved_models.locate import run_folder_of
 from training.config import RunConfig
 from training.distributed import on_main, rank
 from training.hardware import target_hardware, tokens_per_second
-from training.locate import run_folder_of
 from training.recipe import continued_recipe, layer_parameters
 from training.settings import as_json
 from training.validation import validated_indices
-from training.weights import is_damaged
 
 
 def decide(config: RunConfig, data: Data) -> None:

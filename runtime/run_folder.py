@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cli import UserError
+from saved_models.locate import RUNS
 from training.distributed import on_main, rank
-from training.locate import RUNS
 
 _NOT_TO_OVERWRITE = "final checkpoints start reference train.log metrics.jsonl loss.png config.json"
 

@@ -14,9 +14,9 @@ import torch
 
 from cli import UserError, shell_line
 from runtime.older_formats import upgraded_record
+from saved_models.locate import RUNS, list_checkpoints
 from storage import FORMAT_VERSION, NewerFormatError, read_json
 from training.config import Plan, Recipe, RunConfig
-from training.locate import RUNS, list_checkpoints
 from training.recipe import warmup_stable_decay
 from training.settings import as_json, from_json
 

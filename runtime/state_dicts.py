@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from cli import UserError
+from saved_models.tensors import read_tensors
 from storage import read_json
-from training.weights import fill, read_tensors
+from training.build import fill
 
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 

@@ -1,22 +1,25 @@
 """Building the model: its starting weights, LoRA, int8, FSDP, DDP and torch.compile."""
 
+import itertools
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cli import notice
+from cli import UserError, notice
 from model import Llama
+from saved_models.config_json import foreign_parts
+from saved_models.tensors import NamedTensors, stored_buffers
+from saved_models.weights import read_weights
 from training.config import Objective, Plan, RunConfig, TrainState
 from training.devices import autocast
 from training.distributed import broadcast, copy_into, on_main, world_size
-from training.init import allocate, generator, starting_values, stored_buffers, without_weights
+from training.init import allocate, generator, starting_values, without_weights
 from training.int8 import use_int8
 from training.lora import add_lora, check_end_token, find_adapters, initial_adapter, quantized
 from training.loss import fused_gradient
-from training.model_config import foreign_parts
-from training.weights import load_weights, read_weights
 
 _FIRST_LOSS_SCALE = 2.0**16
 
@@ -69,6 +72,27 @@ def give_starting_weights(model: Llama, config: RunConfig) -> None:
     for name, tensor in tensors.items():
         value = values.pop(name).detach() if values else torch.empty(tensor.shape, dtype=tensor.dtype)
         copy_into(tensor, broadcast(value.to(tensor.dtype), 0))
+
+
+def fill(targets: dict[str, Tensor], tensors: NamedTensors, source: Path) -> None:
+    """Copy `tensors` into `targets`, in place. The two must match exactly."""
+    missing = set(targets)
+    for name, tensor in tensors:
+        if name not in targets:
+            raise UserError(f"{source} holds {name}, which model.py does not implement.")
+        if tensor.shape != targets[name].shape:
+            raise UserError(f"{source}: {name} is {tuple(tensor.shape)}, not {tuple(targets[name].shape)}.")
+        copy_into(targets[name], tensor)
+        missing.discard(name)
+    if missing:
+        raise UserError(f"{source} lacks {min(missing)}.")
+
+
+def load_weights(model: Llama, tensors: NamedTensors, source: Path) -> None:
+    """All but LoRA's adapters. A fork's buffer that `tensors` lacks keeps its value."""
+    weights, buffers = dict[str, Tensor](model.named_parameters()), stored_buffers(model)
+    base = {name: weights[name] for name in weights.keys() - find_adapters(weights).keys()}
+    fill(base | buffers, itertools.chain(buffers.items(), quantized(model, tensors)), source)
 
 
 def train_state(

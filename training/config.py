@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cli import UserError
 from model import Llama, ModelConfig
+from saved_models.locate import step_of
+from saved_models.weights import is_same_model
 from tokenizer.base import Tokenizer
-from training.locate import step_of
 from training.loss import cross_entropy
-from training.weights import is_same_model
 
 ForwardBackward = Callable[[Any, Any, float], dict[str, Tensor]]  # of the model, a micro-batch and a scale
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 import model as network
 from cli import UserError
 from model import Llama, ModelConfig
+from saved_models.tensors import stored_buffers
 
 
 def generator(seed: int, name: str) -> torch.Generator:
@@ -65,16 +66,6 @@ def allocate(model: Llama, device: torch.device) -> None:
     for name, value in (values | {name: buffer.to(device) for name, buffer in buffers.items()}).items():
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, value)
-
-
-def stored_buffers(model: Llama) -> dict[str, Tensor]:
-    """The buffers that are saved with the weights: those that PyTorch calls persistent."""
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-    }
 
 
 def starting_values(config: ModelConfig, seed: int, small_embeddings: bool = False) -> dict[str, Tensor]:

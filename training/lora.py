@@ -4,7 +4,7 @@ As in QLoRA (Dettmers et al., 2023), the frozen matrices may be held in 4 bits.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from cli import UserError, import_extra
 from model import Llama
+from saved_models.tensors import NamedTensors
+from saved_models.weights import LORA_SCALE
 from tokenizer.base import Tokenizer
 from training.distributed import full_tensor
 
-NamedTensors = Iterable[tuple[str, Tensor]]
-LORA_SCALE = 2.0  # alpha / rank. Stored adapters rely on it.
 _BLOCK = 64  # weights in NF4 that share one fp32 scale
 _BLOCK_BYTES = _BLOCK // 2 + 4
 
@@ -117,14 +117,3 @@ def initial_adapter(name: str, shape: torch.Size, generator: torch.Generator) ->
 
 def find_adapters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
-
-
-def merge_adapters(base: NamedTensors, adapters: dict[str, Tensor]) -> NamedTensors:
-    """A stock model's tensors. A fork's buffers are saved with the adapters, and replace the base's."""
-    for name, weight in base:
-        if (layer := name.removesuffix("weight")) + "lora_a" in adapters:
-            a, b = adapters[layer + "lora_a"], adapters[layer + "lora_b"]
-            yield name, torch.addmm(weight.float(), b, a, alpha=LORA_SCALE)
-        elif name not in adapters:
-            yield name, weight
-    yield from ((name, tensor) for name, tensor in adapters.items() if ".lora_" not in name)

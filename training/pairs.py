@@ -18,15 +18,16 @@ from tqdm import tqdm
 from cli import UserError
 from corpus.rows import Data
 from model import Llama
+from saved_models.checksums import changed_files, write_checksums
+from saved_models.locate import run_folder_of
+from saved_models.tensors import read_tensors, write_tensors
 from storage import remove_folder, whole_folder
 from training.batches import MicroBatches, collate, to_device
 from training.build import give_starting_weights
 from training.config import Plan, RunConfig
 from training.devices import autocast, widest_float
 from training.distributed import all_reduce, on_main, rank
-from training.locate import run_folder_of
 from training.loss import Loss, token_log_probs
-from training.weights import changed_files, read_tensors, write_checksums, write_tensors
 
 _NAME = "reference"  # of the folder and its file
 

@@ -1,0 +1,178 @@
+"""CSV, TSV and xlsx as people save them: find the header and its separator, then read cells as text."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from cli import UserError, import_extra
+from corpus.reading.record_shapes import LIST_COLUMNS
+from corpus.reading.records import MAX_RECORD, TOO_LARGE, BadRecord, Location, Parsed, undecodable
+
+_SEPARATORS = ",;\t"
+_BLANK = _SEPARATORS + '" \n'
+_HEAD = 50  # lines in which the header is looked for
+_Head = dict[int, dict[str, list[str]]]  # by line, blank ones left out: its cells under each separator
+_Found = tuple[int, str, list[str]]  # the lines before the first record, the separator, the columns' names
+
+
+class Header(NamedTuple):
+    """What to look for in a table."""
+
+    known: Sequence[set[str]]  # the header is the first row that holds every name of one of these
+    remedy: str  # how to name fields that are not found
+    columns: Sequence[str] = ()  # those of a table that has no header, and this many cells in a row
+
+
+def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) -> Parsed:
+    csv.field_size_limit(2 * MAX_RECORD)  # so that the limit on the whole record is met first
+    lines = open_text().read(MAX_RECORD // 16).split("\n")[:_HEAD]
+    head = {
+        number: {separator: _first_row([text], separator) for separator in _SEPARATORS}
+        for number, text in enumerate(lines, 1)
+        if text.strip(_BLANK)
+    }
+    if not head and len(lines) < _HEAD:
+        return
+    widths = {separator: len(_first_row(lines, separator)) for separator in _SEPARATORS}
+    if not (found := _find_header(path, head, widths, header)):
+        raise _no_header(path, head, header)
+    skip, separator, names = found
+    spaced = skip > 0 and separator + " " in lines[skip - 1]  # typed as "prompt, answer"
+    remedy = f"Quote cells that hold {separator!r}"
+
+    def read(quoting: Any) -> Parsed:
+        dialect = {"delimiter": separator, "skipinitialspace": spaced, "quoting": quoting}
+        return _records(_csv_rows(path, open_text(), skip, dialect), names, remedy)
+
+    def faults(quoting: Any) -> int:
+        with suppress(UserError):
+            return len(list(islice((1 for _, row in read(quoting) if isinstance(row, BadRecord)), _HEAD)))
+        return _HEAD
+
+    # Spreadsheets quote a TSV's cells, and most scripts do not: there, a quote is part of the text.
+    quoted_faults = faults(csv.QUOTE_MINIMAL) if separator == "\t" else 0
+    unquoted = quoted_faults > 0 and faults(csv.QUOTE_NONE) < quoted_faults
+    yield from read(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL)
+
+
+def _csv_rows(path: Path, file: IO[str], skip: int, dialect: dict[str, Any]) -> Parsed:
+    """The cells of each row after the first `skip` lines."""
+    size = 0  # of the row that is being read
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for text in islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), skip, None):
+            size += len(text)
+            if size > MAX_RECORD:
+                raise UserError(f"{Location(path, line + 1)}: {TOO_LARGE}, or close its quote.")
+            yield text
+
+    rows = csv.reader(lines(), strict=True, **dialect)
+    while True:
+        line, size = skip + rows.line_num, 0
+        try:
+            cells = next(rows)
+            yield Location(path, line + 1), undecodable("".join(cells)) or cells
+        except StopIteration:
+            return
+        except csv.Error:
+            fault = BadRecord("a quote is misplaced", remedy='Quote the cell and double each " in it')
+            for lost in range(line, skip + rows.line_num):  # an open quote swallows the lines after it
+                yield Location(path, lost + 1), fault
+
+
+def parse_workbook(path: Path, file: IO[bytes], header: Header, pass_over: Callable[[str], None]) -> Parsed:
+    """Each visible sheet that has a header."""
+    sheets = import_extra("openpyxl", "xlsx").load_workbook(file, read_only=True, data_only=True).worksheets
+    refusals = []
+    for sheet in sheets:
+        name = path.with_name(f"{path.name}, sheet {sheet.title}") if len(sheets) > 1 else path
+        sheet.reset_dimensions()  # the stated size counts cells that are only formatted, and may be too small
+        width = max((len(cells) for _, cells in _sheet_rows(sheet, 0)), default=0)
+        head = {number: {",": cells} for number, cells in islice(_sheet_rows(sheet, width), _HEAD)}
+        visible = sheet.sheet_state == "visible"
+        if visible and (found := _find_header(name, head, {",": width}, header)):
+            skip, _, names = found
+            rows = ((Location(name, line), cells) for line, cells in _sheet_rows(sheet, width) if line > skip)
+            yield from _records(rows, names, "Remove the others")
+        elif head:
+            hidden = UserError(f"{name}: is hidden. Unhide the sheet that holds the data.")
+            refusals.append(_no_header(name, head, header) if visible else hidden)
+            pass_over(sheet.title)
+    if refusals and len(refusals) == sum(any(_sheet_rows(sheet, 0)) for sheet in sheets):
+        raise refusals[0]
+
+
+def _sheet_rows(sheet: Any, width: int) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold a value, by number, each up to its last value or padded to `width`."""
+    for number, row in enumerate(sheet.values, 1):
+        if filled := [column for column, value in enumerate(row, 1) if value not in (None, "")]:
+            yield number, [*map(_cell_text, row[: filled[-1]]), *[""] * (width - filled[-1])]
+
+
+def _cell_text(value: Any) -> str:
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else re.sub("(_x000D_|\r)\n?", "\n", str(value))  # as CRLF in a text file
+
+
+def _records(rows: Parsed, names: list[str], remedy: str) -> Parsed:
+    """Each row's cells under the columns' names. `remedy` is for a row that has too many."""
+    last = {name: at for at, name in enumerate(names)}  # columns that share a name, or have none, all count
+    keys = [name if last[name] == at else f"column {at + 1}" for at, name in enumerate(names)]
+    for place, cells in rows:
+        if isinstance(cells, BadRecord):
+            yield place, cells
+        elif any(cell.strip() for cell in cells[len(names) :]):
+            yield place, BadRecord("more cells than columns", f"{len(cells)} for {len(names)}", remedy)
+        elif not any(cell.strip() for cell in cells) or _names(cells) == names:
+            continue  # joined files repeat the header
+        elif any(names[len(cells) :]):  # nothing says which cell is the missing one
+            yield place, BadRecord("fewer cells than columns", f"{len(cells)} for {len(names)}", "Add them")
+        else:
+            yield place, dict(zip(keys, cells, strict=False))
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().lstrip("\ufeff").lower() for cell in cells]
+
+
+def _first_row(lines: Iterable[str], separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True)), [])
+    return []
+
+
+def _find_header(path: Path, head: _Head, widths: dict[str, int], header: Header) -> _Found | None:
+    for number, following in pairwise([*head, 0]):
+        below = [set(_names(cells)) - {""} for cells in head.get(following, {}).values()]
+        # A title may well say "Data" or "Messages". A column of that name has lists under it.
+        lists_follow = not below or "[" in "".join(below[0])
+        # And a lone word such as "Content" is a title if a wider header follows it.
+        wider_follows = any(len(row) > 1 and known <= row for row in below for known in header.known)
+        possible = [known for known in header.known if lists_follow or not known <= LIST_COLUMNS]
+        for separator, cells in sorted(head[number].items(), key=lambda reading: -len(reading[1])):
+            names = _names(cells)
+            found = [name for known in possible if known <= set(names) for name in known]
+            if twice := [name for name in found if names.count(name) > 1]:
+                raise UserError(f"{Location(path, number)}: two columns are named {twice[0]!r}. Rename one.")
+            if found and not (wider_follows and len(set(names) - {""}) == 1):
+                # A single column has no separator, so its commas need no quotes.
+                return number, separator if len(names) > 1 else "\x1f", names
+    fitting = (separator for separator, width in widths.items() if 0 < width == len(header.columns))
+    return next(((0, separator, list(header.columns)) for separator in fitting), None)
+
+
+def _no_header(path: Path, head: _Head, header: Header) -> UserError:
+    rows = [max(readings.values(), key=len) for readings in head.values()] or [[]]
+    found = next((row for row in rows[:5] if sum(map(bool, row)) > 1), rows[0])  # past any title
+    cause = undecodable("".join(map("".join, rows))) or (
+        f"no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
+        f"as separator (the first row holds: {', '.join(found)[:200]}). {header.remedy}"
+    )
+    return UserError(f"{path}: {cause}.")

@@ -1,0 +1,1 @@
+"""Model folders on disk: finding, downloading, reading, writing and checking them."""
