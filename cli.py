@@ -14,17 +14,19 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, is_dataclass, make_dataclass, replace
 from numbers import Real
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NoReturn, TextIO, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NoReturn, TextIO, TypeVar, get_args, get_origin, get_type_hints
 
 import psutil
 import tyro
+from docstring_parser import parse_from_object
 
 _Settings = TypeVar("_Settings")
 _as_program = ContextVar("as_program", default=False)  # and not called from other Python code
+_HELP_GROUPS = ("everyday", "data", "model", "training", "speed_and_memory", "logging", "dry_run")  # in order
 STOP_SIGNALS = "SIGTERM", "SIGHUP", "SIGBREAK"  # the last is Ctrl-Break, on Windows
 
 
@@ -36,55 +38,81 @@ class Stopped(SystemExit):
     """A signal has asked the program to end, and it has put its work in order. `code` is 128 + its number."""
 
 
-def flag(scope: str = "run", default: Any = None, least: int | None = None, most: float | None = None) -> Any:
-    """A number with `most` alone must be above zero. The trainers' scopes are in training/settings.py."""
-    return field(default=default, metadata={"scope": scope, "least": least, "most": most})
+def flag(
+    scope: str = "run",
+    default: Any = None,
+    least: int | None = None,
+    most: float | None = None,
+    group: str | None = None,
+) -> Any:
+    """A field of a script's Settings. A number with `most` alone must be above zero.
+
+    The trainers' scopes are in training/settings.py. `group` is its heading in --help.
+    """
+    return field(default=default, metadata={"scope": scope, "least": least, "most": most, "group": group})
 
 
 def _as_flag(spec: Field, value: Any, kind: Any) -> Any:
     """A value from Python as the command line would give it: a path may be a string, and a list one item."""
-    name, kinds = spec.name, (kind, *get_args(kind))
-    if get_origin(kind) is tuple and value is not None:
-        items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_as_flag(spec, item, kinds[1]) for item in items)
+    inner = get_args(kind)  # a tuple's item, a Literal's choices, or the members of a union
     if get_origin(kind) is Literal:
-        if isinstance(value, bool):
-            value = "on" if value else "off"
-        if value not in kinds[1:]:
-            raise UserError(f"--{name} {value} is not known. Use one of {', '.join(map(str, kinds[1:]))}.")
-    elif spec.metadata.get("most") and value is not None:
-        least, most = spec.metadata["least"], spec.metadata["most"]
-        number: Any = value if isinstance(value, Real) else math.nan
-        if not (number > 0 if least is None else number >= least) or number > most:
-            wanted = "a positive number" if least is None else f"a number from {least}"
-            raise UserError(f"--{name} must be {wanted}, up to {most:,}, not {value!r}.")
-        if int in kinds and value % 1:
-            raise UserError(f"--{name} must be a whole number, not {value}.")
-        return int(value) if int in kinds else value
-    elif isinstance(value, str | Path):
-        return Path(value) if Path in kinds else str(value)
+        return _as_choice(spec.name, value, choices=inner)
+    if value is None:
+        return None
+    if get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_as_flag(spec, item, inner[0]) for item in items)
+    if spec.metadata.get("most"):
+        return _as_number(spec, value, whole=int in (kind, *inner))
+    if isinstance(value, str | Path):
+        return Path(value) if Path in (kind, *inner) else str(value)
     return value
 
 
+def _as_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if isinstance(value, bool):
+        value = "on" if value else "off"
+    if value not in choices:
+        raise UserError(f"--{name} {value} is not known. Use one of {', '.join(map(str, choices))}.")
+    return value
+
+
+def _as_number(spec: Field, value: Any, whole: bool) -> Any:
+    least = spec.metadata["least"]
+    most = spec.metadata["most"]
+    number: Any = value if isinstance(value, Real) else math.nan  # which fails every comparison
+    is_large_enough = number > 0 if least is None else number >= least
+    if not is_large_enough or number > most:
+        wanted = "a positive number" if least is None else f"a number from {least}"
+        raise UserError(f"--{spec.name} must be {wanted}, up to {most:,}, not {value!r}.")
+    if whole and value % 1:
+        raise UserError(f"--{spec.name} must be a whole number, not {value}.")
+    return int(value) if whole else value
+
+
+class _ArgumentsAreTyped(type):
+    """From Python, `Settings(seed=0)` is as `--seed 0`. A dataclass cannot tell it from `Settings()`."""
+
+    def __call__(cls, *positional: Any, **named: Any) -> Any:
+        named.setdefault("typed", tuple(named))
+        return super().__call__(*positional, **named)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Flags:
-    """Settings that know which of them were given: a flag typed at its default value is not one left out."""
+class Flags(metaclass=_ArgumentsAreTyped):
+    """Settings that know which of them were typed: a flag typed at its default value is not one left out."""
 
     typed: tyro.conf.Suppress[tuple[str, ...]] = field(default=(), repr=False, compare=False)
 
-    def __new__(cls, *positional: Any, **named: Any) -> Any:
-        flags = super().__new__(cls)
-        flags.__dict__["_arguments"] = named.get("typed", tuple(named))  # from Python, an argument is typed
-        return flags
-
     def __post_init__(self) -> None:
-        object.__setattr__(self, "typed", self.__dict__.pop("_arguments"))  # the dataclass is frozen
         kinds = get_type_hints(type(self))
         for spec in fields(self):
-            object.__setattr__(self, spec.name, _as_flag(spec, getattr(self, spec.name), kinds[spec.name]))
+            value = _as_flag(spec, getattr(self, spec.name), kinds[spec.name])
+            object.__setattr__(self, spec.name, value)  # the dataclass is frozen
 
     def was_typed(self, name: str) -> bool:
-        return name in self.typed or getattr(self, name) != getattr(type(self), name, None)
+        default = getattr(type(self), name, None)
+        return name in self.typed or getattr(self, name) != default  # the second, after `replace`
 
 
 def flags_for(kind: type, flags: object) -> dict[str, Any]:
@@ -137,12 +165,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def on_signals(handler: Callable[[int, Any], Any], *names: str) -> Iterator[None]:
-    """Handle those of these signals that the system has, unless they are ignored, as under nohup."""
+    """Handle those of these signals that the system has. Python allows that only in the main thread."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
     with ExitStack() as stack:
-        for name in names if threading.current_thread() is threading.main_thread() else ():
+        for name in names:
             number = getattr(signal, name, None)
-            if number and (name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN):
-                stack.callback(signal.signal, number, signal.signal(number, handler))
+            if not (number and in_main_thread):
+                continue
+            if name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:  # as under nohup
+                continue
+            previous = signal.signal(number, handler)
+            stack.callback(signal.signal, number, previous)
         yield
 
 
@@ -177,30 +210,61 @@ def _raise_stopped(number: int, _: object) -> NoReturn:
     raise Stopped(128 + number)  # an exception, so that scratch files are cleared on the way out
 
 
+def parse_flags(settings: Any, words: list[str]) -> Any:
+    """A command line, as a script's Settings."""
+    options: dict[str, Any] = {"args": words, "use_underscores": True}
+    is_grouped = any(spec.metadata.get("group") for spec in fields(settings))
+    if is_grouped and ("--help" in words or "-h" in words):
+        markers = (tyro.conf.FlagCreatePairsOff, tyro.conf.OmitArgPrefixes)
+        tyro.cli(_in_groups(settings), description=settings.__doc__, config=markers, **options)  # and exits
+    parsed = tyro.cli(settings, config=(tyro.conf.FlagCreatePairsOff,), **options)
+    if not isinstance(parsed, Flags):
+        return parsed
+    names = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
+    return replace(parsed, typed=tuple(names))
+
+
+def _in_groups(settings: Any) -> type:
+    """The same flags for --help, nested by group: tyro gives a heading to each nested dataclass."""
+    kinds = get_type_hints(settings, include_extras=True)
+    texts: dict[str, str | None] = {}  # the string under each field
+    for base in reversed(settings.__mro__):
+        if is_dataclass(base):
+            texts |= {found.arg_name: found.description for found in parse_from_object(base).params}
+    groups: dict[str, list[Any]] = {heading: [] for heading in _HELP_GROUPS}
+    for spec in fields(settings):
+        kind: Any = Annotated[kinds[spec.name], tyro.conf.arg(help=texts.get(spec.name))]
+        default = field(default=spec.default, default_factory=spec.default_factory)  # type: ignore[call-overload]
+        groups.setdefault(spec.metadata.get("group") or "other", []).append((spec.name, kind, default))
+    nested = [(heading, make_dataclass(heading, group, kw_only=True)) for heading, group in groups.items()]
+    return make_dataclass("Help", nested)
+
+
 def launch(main: Callable[[_Settings], object], settings: type[_Settings]) -> None:
     """Call `main` with the command line parsed into `settings`."""
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Chinese must get through under any locale
             stream.reconfigure(encoding="utf-8", errors="replace")
-    output: Any = _Outliving(sys.stdout), _Outliving(sys.stderr)
+    stdout: Any = _Outliving(sys.stdout)
+    stderr: Any = _Outliving(sys.stderr)
     _as_program.set(main.__module__ == "__main__")
-    unwind = on_signals(_raise_stopped, *STOP_SIGNALS)
     try:
-        with unwind, redirect_stdout(output[0]), redirect_stderr(output[1]):
-            parsed = tyro.cli(settings, use_underscores=True, config=(tyro.conf.FlagCreatePairsOff,))
-            if isinstance(parsed, Flags):
-                flags = (word[2:].partition("=")[0] for word in sys.argv[1:] if word.startswith("--"))
-                object.__setattr__(parsed, "typed", tuple(flag.replace("-", "_") for flag in flags))
-            main(parsed)
+        with on_signals(_raise_stopped, *STOP_SIGNALS), redirect_stdout(stdout), redirect_stderr(stderr):
+            main(parse_flags(settings, sys.argv[1:]))
     except UserError as error:
         sys.exit(printable(f"error: {error}"))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         sys.exit(printable(f"error: {place}{error.strerror or error}"))
-    except (KeyboardInterrupt, Stopped) as stop:
-        number = getattr(stop, "code", 128 + signal.SIGINT) - 128
-        # A shell goes on to its next command unless this one has died of the signal itself.
-        if _as_program.get() and os.name == "posix":
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        sys.exit(128 + number)
+    except KeyboardInterrupt:
+        _die_of(signal.SIGINT)
+    except Stopped as stop:
+        _die_of(int(stop.code or 0) - 128)
+
+
+def _die_of(number: int) -> NoReturn:
+    """A shell goes on to its next command unless this one has died of the signal itself."""
+    if _as_program.get() and os.name == "posix":
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    sys.exit(128 + number)

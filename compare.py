@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from cli import Flags, UserError, launch, notice, say
-from runtime.checkpoints import read_progress
 from runtime.curves import parents_history, whole_history
+from runtime.progress import read_progress
 from runtime.settings_file import Record, read_record
 from saved_models.locate import list_checkpoints, run_folder_of
 

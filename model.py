@@ -25,8 +25,8 @@ class ModelConfig:
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
-    max_position_embeddings: int = 512
-    tie_word_embeddings: bool = True
+    max_position_embeddings: int  # the context
+    tie_word_embeddings: bool
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
 
@@ -42,28 +42,28 @@ class ModelConfig:
         return self.hidden_size // self.num_attention_heads
 
 
-def _preset(dim: int, hidden_dim: int, layers: int, heads: int, context: int, kv_heads: int = 0) -> dict:
+def _preset(dim: int, hidden_dim: int, layers: int, heads: int, kv_heads: int = 0) -> dict:
     return {
         "hidden_size": dim,
         "intermediate_size": hidden_dim,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads or heads,
-        "max_position_embeddings": context,
     }
 
 
+# A preset may give any field of ModelConfig. training/shapes.py chooses the context and the tying if not.
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": _preset(dim=128, hidden_dim=352, layers=4, heads=4, context=256),
-    "mini": _preset(dim=256, hidden_dim=704, layers=4, heads=4, context=512),
-    "compact": _preset(dim=384, hidden_dim=1024, layers=6, heads=6, context=512),
-    "small": _preset(dim=512, hidden_dim=1376, layers=8, heads=8, context=512),
-    "medium": _preset(dim=768, hidden_dim=2048, layers=10, heads=12, context=512),
-    "base": _preset(dim=1024, hidden_dim=2752, layers=12, heads=8, context=512),
-    "big": _preset(dim=1280, hidden_dim=3584, layers=14, heads=10, context=1024),
-    "large": _preset(dim=1536, hidden_dim=4096, layers=16, heads=12, context=2048),
-    "1b": _preset(dim=2048, hidden_dim=5632, layers=22, heads=32, context=2048, kv_heads=4),
-    "7b": _preset(dim=4096, hidden_dim=11008, layers=32, heads=32, context=4096),
+    "tiny": _preset(dim=128, hidden_dim=352, layers=4, heads=4),
+    "mini": _preset(dim=256, hidden_dim=704, layers=4, heads=4),
+    "compact": _preset(dim=384, hidden_dim=1024, layers=6, heads=6),
+    "small": _preset(dim=512, hidden_dim=1376, layers=8, heads=8),
+    "medium": _preset(dim=768, hidden_dim=2048, layers=10, heads=12),
+    "base": _preset(dim=1024, hidden_dim=2752, layers=12, heads=8),
+    "big": _preset(dim=1280, hidden_dim=3584, layers=14, heads=10),
+    "large": _preset(dim=1536, hidden_dim=4096, layers=16, heads=12),
+    "1b": _preset(dim=2048, hidden_dim=5632, layers=22, heads=32, kv_heads=4),
+    "7b": _preset(dim=4096, hidden_dim=11008, layers=32, heads=32),
 }
 _INITIAL_STD = 0.02
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -11,35 +11,39 @@ from cli import UserError, flag, launch
 from corpus.pretraining import count_tokens, load_pretraining, shared_tokenizer
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_DIR, prepare_sample
-from model import PRESETS, Llama, ModelConfig
+from model import Llama, ModelConfig
+from runtime.hardware import speed_under_hours
 from runtime.plan import choose_plan, preset_for_hours, print_plan
 from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide
+from runtime.run_config import RunConfig, decide
 from saved_models.locate import find_tokenizer
+from tokenizer.base import Tokenizer
 from training.batches import MicroBatch
 from training.build import build_model
-from training.config import Objective, RunConfig
+from training.config import Objective
 from training.distributed import process_group
 from training.loss import cross_entropy_sum
 from training.optimizer import build_optimizers
 from training.recipe import (
     layer_parameters,
-    least_context,
-    least_text,
     pretraining_recipe,
-    row_length,
-    should_tie,
+    sequence_length,
     tuning_recipe,
     warmup_stable_decay,
 )
 from training.settings import TrainSettings
+from training.shapes import (
+    ASSUMED_VOCABULARY,
+    DEFAULT_PRESET,
+    largest_preset,
+    preset_shape,
+    presets_for_corpus,
+)
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
 _DEFAULT_DATA = "data/pretrain"
-# A dry run that has no data assumes this vocabulary, and 20 tokens a parameter or, with --hours, any amount.
-_ASSUMED_VOCABULARY = 32_000
-_ANY_AMOUNT = 10**13
+_ANY_AMOUNT = 10**13  # of tokens, for a dry run that has no data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,25 +53,25 @@ class Settings(TrainSettings):
     SAMPLE_EPOCHS = 12
     MOST_EPOCHS = 4  # more passes gain little
 
-    data_dir: tuple[str, ...] = flag("path", ())
+    data_dir: tuple[str, ...] = flag("path", (), group="everyday")
     """Data folders. data/pretrain if left out, or the sample while that is absent."""
-    data_weights: tuple[float, ...] = ()
+    data_weights: tuple[float, ...] = flag(default=(), group="data")
     """Each folder's share of the sequences. In proportion to their sizes if left out."""
-    tokenizer: str | None = flag("path")
+    tokenizer: str | None = flag("path", group="data")
     """The tokenizer of a folder of bare .bin files: a file, or any name of a model. Else --init_from's."""
-    dim: int | None = flag("shape", most=2**14)
+    dim: int | None = flag("shape", most=2**14, group="model")
     """The hidden size, in place of the preset's."""
-    n_layers: int | None = flag("shape", most=128)
+    n_layers: int | None = flag("shape", most=128, group="model")
     """Layers, in place of the preset's."""
-    n_heads: int | None = flag("shape", most=4096)
+    n_heads: int | None = flag("shape", most=4096, group="model")
     """Attention heads, in place of the preset's."""
-    n_kv_heads: int | None = flag("shape", most=4096)
+    n_kv_heads: int | None = flag("shape", most=4096, group="model")
     """Key-value heads: fewer than --n_heads gives grouped-query attention."""
-    hidden_dim: int | None = flag("shape", most=2**16)
+    hidden_dim: int | None = flag("shape", most=2**16, group="model")
     """The feed-forward size. The preset's, or 8/3 of --dim, if left out."""
-    tie_embeddings: Literal["auto", "on", "off"] = flag("shape", "auto")
+    tie_embeddings: Literal["auto", "on", "off"] = flag("shape", "auto", group="model")
     """Whether the output layer shares the embeddings' weights. auto: only if they dwarf the layers."""
-    weight_init: Literal["auto", "plain", "tuned"] = flag("shape", "auto")
+    weight_init: Literal["auto", "plain", "tuned"] = flag("shape", "auto", group="model")
     """plain: LLaMA's usual starting weights, and one learning rate. auto: plain for a fork's optimizer."""
 
 
@@ -100,18 +104,26 @@ def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
     with process_group(flags.device):
         config = load_config(flags, "pretrain")  # new, resumed or continued: only this call knows
-        config.settings = replace(config.settings, data_dir=_data_folders(config.settings))
-        data = _load_data(config)
-        default_recipe = tuning_recipe if config.source else pretraining_recipe
-        config.recipe = config.recipe or default_recipe(config.settings, config.shape, data)
-        decide(config, data)
+        config.settings = replace(config.settings, data_dir=choose_data_folders(config.settings))
+        config.tokenizer = choose_tokenizer(config)
+        if not config.shape:  # a saved model brings its own
+            preset, reasons = choose_preset(config.settings, config.tokenizer)
+            config.notes += reasons
+            config.settings = replace(config.settings, preset=preset)
+            config.shape = choose_shape(config.settings, config.tokenizer)  # sizes, and the context
+        data = load_data(config)
+        if not config.recipe:  # learning rate, batch, length and starting weights; a stored run has its own
+            choose_recipe = tuning_recipe if config.source else pretraining_recipe
+            speed = speed_under_hours(config, data)
+            config.recipe = choose_recipe(config.settings, config.shape, data, speed=speed)
+        decide(config, data)  # checks a resumed run against its record, or writes a new one
         if config.finished:
             return config.settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
         if flags.dry_run:
             print_plan(config, plan, data)
             return config.settings.out_dir
-        model = build_model(config, plan)
+        model = build_model(config, plan)  # a new one takes its values from `initial_weight`, in model.py
         optimizers = build_optimizers(model, config.recipe)
         objective = Objective(forward_backward, keep_best=True, next_command=("sft", "--init_from"))
         with start_run(config, plan, model, optimizers, data, objective) as run:  # resumes; writes final/
@@ -119,65 +131,48 @@ def main(flags: Settings) -> Path | None:
     return run.folder
 
 
-def _data_folders(settings: Settings) -> tuple[str, ...]:
-    """A dry run may go without any."""
-    named = settings.data_dir or ((_DEFAULT_DATA,) if Path(_DEFAULT_DATA).exists() else ())
-    if settings.dry_run and (settings.vocab_size or not named):
+def choose_data_folders(settings: Settings) -> tuple[str, ...]:
+    """--data_dir, else what data_process.py makes by default, else the sample. A dry run may have none."""
+    if settings.dry_run and settings.vocab_size:
         return ()
-    return tuple(str(Path(name)) for name in named) or (str(prepare_sample()),)
+    if settings.data_dir:
+        return tuple(str(Path(name)) for name in settings.data_dir)
+    if Path(_DEFAULT_DATA).exists():
+        return (str(Path(_DEFAULT_DATA)),)
+    return () if settings.dry_run else (str(prepare_sample()),)
 
 
-def _load_data(config: RunConfig) -> Data:
-    """Also gives `config` its tokenizer and, unless a saved model brings one, a shape that suits the data."""
-    settings, model = config.settings, config.checkpoint or config.source
-    folders, vocab_size, notes = [Path(name) for name in settings.data_dir], settings.vocab_size, []
-    if folders:
-        named = [find_tokenizer(settings.tokenizer)] if settings.tokenizer else []
-        tokenizer = config.tokenizer = shared_tokenizer(folders, [model, *named] if model else named)
-        tokenizer.can_chat = False
-        vocab_size = tokenizer.vocab_size
-    if not (config.shape or settings.preset) and (folders or settings.hours):
-        preset, reason = _choose_preset(settings, vocab_size)
-        config.settings = replace(settings, preset=preset)
-        notes.append(f"preset {preset}: {reason}")
-    shape = config.shape = config.shape or model_config(config.settings, vocab_size)
-    length, version = row_length(settings, shape), config.record["revision"]
-    if folders:
-        data = load_pretraining(folders, settings.data_weights, tokenizer, length, settings.seed, version)
-    else:
-        embeddings = shape.vocab_size * shape.hidden_size * (1 if shape.tie_word_embeddings else 2)
-        tokens = _ANY_AMOUNT if settings.hours else 20 * (layer_parameters(shape) + embeddings)
-        data = assumed_data(made_up_row(length, packed=False), 1 + tokens // length)
-    if folders == [SAMPLE_DIR]:
-        data.is_sample = True
-        data.summary.append(
-            f"this trains on the sample, as it does until data_process.py has made {_DEFAULT_DATA}. "
-            "The sample is small enough to be learnt by heart, so expect a high val_loss"
-        )
-    data.summary += notes
-    return data
+def choose_tokenizer(config: RunConfig) -> Tokenizer:
+    """The data's, which must also be that of any saved model, and any --tokenizer."""
+    settings = config.settings
+    if not settings.data_dir:  # a dry run, which needs none
+        return config.tokenizer
+    places = []
+    if saved_model := config.checkpoint or config.source:
+        places.append(saved_model)
+    if settings.tokenizer:
+        places.append(find_tokenizer(settings.tokenizer))
+    tokenizer = shared_tokenizer(_folders(settings), places)
+    tokenizer.can_chat = False
+    return tokenizer
 
 
-def _choose_preset(settings: Settings, vocab_size: int | None) -> tuple[str, str]:
-    """The largest that the text can feed, up to base or as far as --hours allows; and the reason."""
+def choose_preset(settings: Settings, tokenizer: Tokenizer | None) -> tuple[str | None, list[str]]:
+    """--preset, or else the largest that there is the text and the time for; and why, for the log."""
+    if settings.preset or not (settings.data_dir or settings.hours):
+        return settings.preset, []
     tokens = _corpus_tokens(settings)
-    fed = [name for name in PRESETS if tokens >= least_text(name)]
     if settings.hours and not (settings.dim or settings.n_layers):
-        shapes = {name: model_config(replace(settings, preset=name), vocab_size) for name in fed}
-        return preset_for_hours(settings, shapes)
-    if "base" in fed:
-        return "base", f"the corpus has {tokens:,} tokens, and larger sizes are chosen only by --hours"
-    larger = list(PRESETS)[len(fed)]
-    needs = f"the next size, {larger}, needs {least_text(larger):,}"
-    return fed[-1], f"the corpus has {tokens:,} tokens, and {needs}"
+        names = presets_for_corpus(tokens)
+        shapes = {name: choose_shape(replace(settings, preset=name), tokenizer) for name in names}
+        preset, reason = preset_for_hours(settings, shapes)
+    else:
+        preset, reason = largest_preset(tokens)
+    return preset, [f"preset {preset}: {reason}"]
 
 
-def _corpus_tokens(settings: Settings) -> int:
-    return count_tokens([Path(name) for name in settings.data_dir]) if settings.data_dir else _ANY_AMOUNT
-
-
-def model_config(settings: Settings, vocab_size: int | None) -> ModelConfig:
-    """The shape of a new model: the preset's, under any flags."""
+def choose_shape(settings: Settings, tokenizer: Tokenizer | None) -> ModelConfig:
+    """That of a new model: the preset's, under any flags."""
     hidden_dim = settings.hidden_dim
     if settings.dim and not hidden_dim:
         hidden_dim = 32 * math.ceil(settings.dim / 12)  # 8/3 of the hidden size, in llama.cpp's blocks of 32
@@ -187,15 +182,49 @@ def model_config(settings: Settings, vocab_size: int | None) -> ModelConfig:
         "num_hidden_layers": settings.n_layers,
         "num_attention_heads": settings.n_heads,
         "num_key_value_heads": settings.n_kv_heads or settings.n_heads,
+        "max_position_embeddings": settings.max_seq_len,  # left out: `default_context` in training/shapes.py
+        "tie_word_embeddings": {"on": True, "off": False, "auto": None}[settings.tie_embeddings],
     }
-    typed: dict[str, Any] = {name: value for name, value in flags.items() if value}
+    typed = {name: value for name, value in flags.items() if value is not None}
+    vocab_size = tokenizer.vocab_size if tokenizer else settings.vocab_size or ASSUMED_VOCABULARY
     try:
-        shape = ModelConfig(vocab_size or _ASSUMED_VOCABULARY, **PRESETS[settings.preset or "base"] | typed)
+        return preset_shape(settings.preset or DEFAULT_PRESET, vocab_size, _corpus_tokens(settings), **typed)
     except ValueError as error:
         raise UserError(f"{error}. Change --dim, --n_heads or --n_kv_heads.") from error
-    tied = {"on": True, "off": False, "auto": should_tie(shape)}[settings.tie_embeddings]
-    usual = max(least_context(_corpus_tokens(settings)), row_length(settings, shape))
-    return replace(shape, tie_word_embeddings=tied, max_position_embeddings=settings.max_seq_len or usual)
+
+
+def load_data(config: RunConfig) -> Data:
+    settings = config.settings
+    length = sequence_length(settings, config.shape)
+    folders = _folders(settings)
+    if not folders:
+        return _assumed_data(settings, config.shape, length)
+    data = load_pretraining(
+        folders, settings.data_weights, config.tokenizer, length, settings.seed, config.data_version
+    )
+    if folders != [SAMPLE_DIR]:
+        return data
+    note = (
+        f"this trains on the sample, as it does until data_process.py has made {_DEFAULT_DATA}. "
+        "The sample is small enough to be learnt by heart, so expect a high val_loss"
+    )
+    return replace(data, is_sample=True, summary=[*data.summary, note])
+
+
+def _assumed_data(settings: Settings, shape: ModelConfig, length: int) -> Data:
+    """For a dry run: 20 tokens a parameter or, under --hours, all that there is time for."""
+    tables = 1 if shape.tie_word_embeddings else 2
+    parameters = layer_parameters(shape) + tables * shape.vocab_size * shape.hidden_size
+    tokens = _ANY_AMOUNT if settings.hours else 20 * parameters
+    return assumed_data(made_up_row(length, packed=False), count=1 + tokens // length)
+
+
+def _folders(settings: Settings) -> list[Path]:
+    return [Path(name) for name in settings.data_dir]
+
+
+def _corpus_tokens(settings: Settings) -> int:
+    return count_tokens(_folders(settings)) if settings.data_dir else _ANY_AMOUNT
 
 
 if __name__ == "__main__":

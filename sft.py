@@ -2,29 +2,30 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
-import pretrain
 from cli import flag, flags_for, launch, say
 from corpus.examples import Examples
 from corpus.finetuning import load_finetuning
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, prepare_sample
 from model import Llama
+from runtime.hardware import speed_under_hours
 from runtime.plan import choose_plan, print_plan
 from runtime.resume import load_config
 from runtime.run import Run, start_run
-from runtime.run_config import decide
+from runtime.run_config import RunConfig, decide
+from tokenizer.base import Tokenizer
 from tokenizer.load import load_tokenizer
 from training.batches import MicroBatch
 from training.build import build_model
-from training.config import Objective, RunConfig
+from training.config import Objective
 from training.distributed import process_group
 from training.loss import cross_entropy_sum
 from training.optimizer import build_optimizers
-from training.recipe import row_length, tuning_recipe, warmup_stable_decay
+from training.recipe import sequence_length, tuning_recipe, warmup_stable_decay
 from training.settings import TrainSettings
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
@@ -35,30 +36,31 @@ _ASSUMED_ROWS = 10**5  # by a dry run that has no data
 class Settings(TrainSettings):
     """Teach a pretrained model to chat. Without --init_from, the newest finished pretraining run."""
 
-    EPOCHS = MOST_EPOCHS = 2
+    EPOCHS = 2
+    MOST_EPOCHS = 2
     SAMPLE_EPOCHS = 25
 
-    data: tuple[str, ...] = flag("path", ())
+    data: tuple[str, ...] = flag("path", (), group="everyday")
     """Files, folders or globs of instructions or chats. The sample's chats if left out."""
-    data_weights: tuple[float, ...] = ()
+    data_weights: tuple[float, ...] = flag(default=(), group="data")
     """Each entry's share of the sequences. In proportion to their sizes if left out."""
-    system: str | None = flag("fixed")
+    system: str | None = flag("fixed", group="everyday")
     """The system prompt of every conversation that has none. It becomes the model's default."""
-    encoding: str = "utf-8"
+    encoding: str = flag(default="utf-8", group="data")
     """Of the text files, such as gb18030."""
-    skip_bad_records: bool = False
+    skip_bad_records: bool = flag(default=False, group="data")
     """Count a record that cannot be read, and go on."""
-    show: int | None = flag("launch", most=10**9)
+    show: int | None = flag("launch", most=10**9, group="data")
     """Print what is trained on and what is masked in this many conversations, and exit."""
-    lora_rank: int | None = flag("fixed", most=4096)
+    lora_rank: int | None = flag("fixed", most=4096, group="everyday")
     """Train LoRA adapters of this rank, over frozen weights."""
-    val_data: tuple[str, ...] = flag("path", ())
+    val_data: tuple[str, ...] = flag("path", (), group="data")
     """Your own held-out files. 2% of --data if left out."""
-    prompt_field: str | None = None
+    prompt_field: str | None = flag(group="data")
     """The field or column that holds the prompt, where it is not recognised."""
-    answer_field: str | None = None
+    answer_field: str | None = flag(group="data")
     """The field or column that holds the answer."""
-    quantize: Literal["nf4"] | None = flag("fixed")
+    quantize: Literal["nf4"] | None = flag("fixed", group="speed_and_memory")
     """With --lora_rank: hold the frozen matrices in 4 bits (QLoRA). Needs the nf4 extra."""
 
 
@@ -91,17 +93,20 @@ def main(flags: Settings) -> Path | None:
     """Train, and return the run's folder."""
     with process_group(flags.device):
         config = load_config(flags, "sft", after="pretrain")  # new, resumed or continued: only this knows
-        if (data := load_data(config)) is None:
+        data = load_data(config)
+        if data is None:  # --show has printed it
             return None
-        config.recipe = config.recipe or tuning_recipe(config.settings, config.shape, data)
-        decide(config, data)
+        if not config.recipe:  # learning rate, batch and length; a stored run has its own
+            speed = speed_under_hours(config, data)
+            config.recipe = tuning_recipe(config.settings, config.shape, data, speed=speed)
+        decide(config, data)  # checks a resumed run against its record, or writes a new one
         if config.finished:
             return config.settings.out_dir
         plan = choose_plan(config, data)  # device, precision, micro-batch
         if flags.dry_run:
             print_plan(config, plan, data)
             return config.settings.out_dir
-        model = build_model(config, plan)
+        model = build_model(config, plan)  # with the weights of --init_from
         optimizers = build_optimizers(model, config.recipe)
         with start_run(config, plan, model, optimizers, data, Objective(forward_backward)) as run:
             train(run)
@@ -109,32 +114,40 @@ def main(flags: Settings) -> Path | None:
 
 
 def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
-    """Also gives `config` its sequence length and its chat format. Under --show, this only prints."""
+    """The conversations, or DPO's `pairs` of them. Under --show, this only prints."""
     settings = config.settings
-    if not config.shape:  # a dry run may have no model. It plans for pretrain.py's, on the sample's tokenizer
-        config.shape = pretrain.model_config(pretrain.Settings(preset=settings.preset), settings.vocab_size)
-    config.shape = replace(config.shape, vocab_size=settings.vocab_size or config.shape.vocab_size)
-    length = row_length(settings, config.shape)
-    if not (config.tokenizer or settings.data):
+    length = sequence_length(settings, config.shape)
+    if not (config.tokenizer or settings.data):  # a dry run that has neither a model nor data
         return assumed_data(made_up_row(2 * length if pairs else length, packed=True), _ASSUMED_ROWS)
-    tokenizer = config.tokenizer = config.tokenizer or load_tokenizer(prepare_sample())
-    tokenizer.can_chat = True
-    if settings.system is not None and not config.checkpoint:  # a checkpoint has it already
-        tokenizer.set_system(settings.system)
+    # Set here, and not in `main`, so that every script that reads chats saves the format that it taught.
+    config.tokenizer = chat_tokenizer(config)
 
-    files = settings.data or (str(SAMPLE_PAIRS if pairs else SAMPLE_CHATS),)
-    reading = flags_for(Examples, settings)
-    reading.update(files=files, tokenizer=tokenizer, length=length, lengthen=not settings.max_seq_len)
-    reading.update(pairs=pairs, version=config.record["revision"])
+    sample = SAMPLE_PAIRS if pairs else SAMPLE_CHATS
+    options: dict[str, Any] = flags_for(Examples, settings) | {
+        "files": settings.data or (str(sample),),
+        "tokenizer": config.tokenizer,
+        "length": length,
+        "lengthen": not settings.max_seq_len,
+        "pairs": pairs,
+        "version": config.data_version,
+    }
     if settings.show:
-        say(Examples(**reading).show(settings.show))
+        say(Examples(**options).show(settings.show))
         return None
-    data = load_finetuning(**reading)
-    config.settings = replace(settings, max_seq_len=data.length)
-    if not settings.data:
-        data.is_sample = True
-        data.summary.append(f"no --data was given, so this trains on the sample's {Path(files[0]).stem}")
-    return data
+    data = load_finetuning(**options)
+    if settings.data:
+        return data
+    note = f"no --data was given, so this trains on the sample's {sample.stem}"
+    return replace(data, is_sample=True, summary=[*data.summary, note])
+
+
+def chat_tokenizer(config: RunConfig) -> Tokenizer:
+    """The model's, as the tuned model will have it. A dry run that has no model takes the sample's."""
+    tokenizer = config.tokenizer or load_tokenizer(prepare_sample())
+    tokenizer.can_chat = True
+    if config.settings.system is not None and not config.checkpoint:  # a checkpoint has it already
+        tokenizer.set_system(config.settings.system)
+    return tokenizer
 
 
 if __name__ == "__main__":

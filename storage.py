@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ def publish(scratch: Path, target: Path) -> None:
     """Give a file or a folder its name, once all of it is on the disk."""
     for path in (*scratch.glob("*"), scratch):
         _flush(path)
-    _rename_with_retries(scratch.rename if scratch.is_dir() else scratch.replace, target)
+    rename = scratch.rename if scratch.is_dir() else scratch.replace  # only a file may take another's place
+    _rename_with_retries(rename, target)
     _flush(target.parent)
 
 
@@ -70,7 +72,8 @@ def whole_folder(folder: Path) -> Iterator[Path]:
 
 def remove_folder(folder: Path) -> None:
     """Renamed first, so that a kill never leaves half a folder under its old name."""
-    shutil.rmtree(_rename_with_retries(folder.rename, _scratch(folder)), ignore_errors=True)
+    hidden = _rename_with_retries(folder.rename, _scratch(folder))
+    shutil.rmtree(hidden, ignore_errors=True)
 
 
 def read_blocks(path: Path) -> Iterator[bytes]:
@@ -80,8 +83,8 @@ def read_blocks(path: Path) -> Iterator[bytes]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     scratch = _scratch(path)
-    # A path that is not valid UTF-8 is kept, as JSON escapes.
-    scratch.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
+    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    scratch.write_text(text, "utf-8", "backslashreplace")  # a path that is not UTF-8 is kept, as JSON escapes
     publish(scratch, path)
 
 
@@ -94,6 +97,20 @@ def read_json(path: Path, *needed: str) -> dict[str, Any]:
                 f"{path} has a newer format_version ({content['format_version']}) than this release reads "
                 f"({FORMAT_VERSION}). Upgrade crialm."
             )
-        return content | {key: content[key] for key in needed}
+        for key in needed:
+            if key not in content:
+                raise KeyError(key)
+        return content
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged or not ours ({error!r}). Copy it, or make it, again.") from None
+
+
+def as_json(instance: Any) -> dict[str, Any]:
+    """A dataclass's fields, as they come back from JSON. Which flags were typed is not stored."""
+    named = {spec.name: getattr(instance, spec.name) for spec in fields(instance) if spec.name != "typed"}
+    return json.loads(json.dumps(named, default=str))
+
+
+def from_json(kind: Any, values: dict[str, Any]) -> Any:
+    """A dataclass, from those of `values` that it has a field for."""
+    return kind(**{spec.name: values[spec.name] for spec in fields(kind) if spec.name in values})

@@ -28,7 +28,7 @@ MOST_UNDER = 0.1
 def one(command, vocab_size):
     """Run a real script to its end, validation and saving included."""
     name, *flags = command.split()
-    script, shape = importlib.import_module(name), pretrain.model_config
+    script, shape = importlib.import_module(name), pretrain.choose_shape
 
     def widened(*args):  # a model may have more embeddings than its tokenizer has pieces
         return replace(config := shape(*args), vocab_size=vocab_size or config.vocab_size)
@@ -40,7 +40,7 @@ def one(command, vocab_size):
     with (
         mock.patch.object(sys, "argv", [f"{name}.py", *flags]),
         mock.patch.object(runtime.plan, "planned_peak", wraps=runtime.plan.planned_peak) as formula,
-        mock.patch.object(pretrain, "model_config", widened),
+        mock.patch.object(pretrain, "choose_shape", widened),
         mock.patch.multiple(Log, event=event, draw=mock.DEFAULT),
         contextlib.redirect_stdout(io.StringIO()),
     ):

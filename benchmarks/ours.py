@@ -8,15 +8,19 @@ import pretrain
 import sft
 from corpus.rows import IGNORE, Data, Row
 from runtime.plan import choose_plan
+from runtime.run_config import RunConfig
 from training.batches import Loader
 from training.build import build_model, train_state
-from training.config import Objective, RunConfig
+from training.config import Objective
 from training.optimizer import build_optimizers
 from training.recipe import pretraining_recipe
 
 
 def default_config(preset, vocab_size, length=512, **flags):
-    return pretrain.model_config(pretrain.Settings(preset=preset, max_seq_len=length, **flags), vocab_size)
+    settings = pretrain.Settings(
+        preset=preset, max_seq_len=length, vocab_size=vocab_size, dry_run=True, **flags
+    )
+    return pretrain.choose_shape(settings, None)
 
 
 class RandomRows:

@@ -20,10 +20,10 @@ from corpus.sample import SAMPLE_CHATS, prepare_sample
 from inference.generation import Generator, Sampling
 from inference.opening import load_model
 from model import HAS_VARLEN, ModelConfig
+from runtime.hardware import flops_per_token, target_hardware
 from saved_models.weights import save_model
 from tokenizer.load import load_tokenizer
 from training.devices import GIB, pick_device, pick_dtype
-from training.hardware import flops_per_token, target_hardware
 from training.settings import TrainSettings
 
 DEVICE = pick_device()
@@ -123,7 +123,7 @@ def packed(config, options):
     """Packed SFT through the mask, and through varlen_attn where it runs. A GPU takes SmolLM2's shape."""
     on_gpu = DEVICE.type == "cuda"
     if on_gpu:
-        config = ModelConfig(49152, 576, 1536, 30, 9, 3, 2048)
+        config = ModelConfig(49152, 576, 1536, 30, 9, 3, 2048, True)
         options = argparse.Namespace(**vars(options) | {"length": 2048, "rows": 16, "passes": 4})
     rows = RandomRows(config.vocab_size, options.length, packed=True)
     builders = {"mask": functools.partial(ours, config, rows, options, on_gpu, {"varlen": False})}

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import shutil
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -14,63 +13,44 @@ import torch
 from torch import Tensor
 
 from cli import UserError
-from runtime.older_formats import older_optimizer_states, upgraded_progress
-from runtime.settings_file import record_of
+from runtime.older_formats import older_optimizer_states, older_token_count
+from runtime.progress import Progress, read_progress
+from runtime.settings_file import Record
 from runtime.state_dicts import flatten, read_state
 from saved_models.checksums import changed_files, write_checksums
 from saved_models.config_json import write_config
-from saved_models.locate import base_of, list_checkpoints, step_of
+from saved_models.locate import base_of, list_checkpoints, run_folder_of, step_of
 from saved_models.tensors import NamedTensors, read_tensors, stored_buffers, write_tensors
 from saved_models.weights import merge_adapters, read_weights, write_lora_base
-from storage import FORMAT_VERSION, NewerFormatError, read_json, remove_folder, whole_folder, write_json
+from storage import (
+    FORMAT_VERSION,
+    NewerFormatError,
+    read_json,
+    remove_folder,
+    whole_folder,
+    write_json,
+)
 from training.build import fill
-from training.config import TrainState
 from training.distributed import full_tensor, on_main, rank
 from training.optimizer import trained_weights
-from training.settings import from_json
+from training.state import TrainState
 
-_KEEP = 3
-
-
-@dataclasses.dataclass
-class Progress:
-    """Where a run stands. Its fields are a format on disk."""
-
-    step: int = 0  # updates made or skipped
-    position: int = 0  # the global index of the next sequence
-    tokens: int = 0
-    seconds: float = 0.0  # over all launches, and the runs that this one continues
-    deadline: float | None = None  # under --hours, in those seconds
-    stop_seconds: float = 0.0  # the longest stop to validate and save
-    validated: int | None = None  # the step of the last validation
-    best_val_loss: float | None = None
-    best_step: int | None = None
-
-    # The NaN guard's.
-    smoothed: float | None = None  # the training loss
-    lowest: float | None = None  # of `smoothed`
-    trouble: int = 0
-    start: list[float] | None = None  # the probe's position, and its loss and variation at the start
-    lowest_probe: float | None = None
-    healthy: bool = True  # the probe's verdict at the last save
-    last_healthy_step: int = 0  # where a rollback goes
-    rollbacks: int = 0  # since the run last got past `trouble_step`
-    trouble_step: int = 0
-    lr_cut: float = 1.0
-
-
-def read_progress(folder: Path) -> Progress:
-    return from_json(Progress, upgraded_progress(read_json(folder / "training.json")["progress"]))
+_KEEP = 3  # of the newest
 
 
 def sound_checkpoints(run: Path, run_id: str | None, up_to: float = float("inf")) -> Iterator[Path]:
     """Those up to this step that are undamaged and the run's own, newest first."""
-    return (one for one in list_checkpoints(run)[::-1] if step_of(one) <= up_to and not _fault(one, run_id))
+    for checkpoint in reversed(list_checkpoints(run)):
+        if step_of(checkpoint) <= up_to and not _fault(checkpoint, run_id):
+            yield checkpoint
 
 
 def healthy_checkpoint(run: Path, run_id: str | None, up_to: int) -> Path | None:
     """The newest that a rollback, or another run, can go on from."""
-    return next((one for one in sound_checkpoints(run, run_id, up_to) if read_progress(one).healthy), None)
+    for checkpoint in sound_checkpoints(run, run_id, up_to):
+        if read_progress(checkpoint).healthy:
+            return checkpoint
+    return None
 
 
 def _fault(folder: Path, run_id: str | None) -> str | None:
@@ -102,22 +82,28 @@ def set_aside_unsound(run: Path, run_id: str | None) -> list[str]:
     return warnings
 
 
-def save_checkpoint(run: Path, state: TrainState, stateful: dict[str, Any], progress: Progress) -> None:
-    """Save, with the `state_dict` of each of `stateful`, and only then remove those no longer needed."""
-    config = state.config
-    stem, changing = _changing_tensors(state)
-    scaler = {"loss_scale": state.loss_scale, "steady_updates": state.steady_updates}
-    training = {"format_version": FORMAT_VERSION, "progress": dataclasses.asdict(progress), **scaler}
-    texts = {"training": training, "run": record_of(config)}  # the second can stand in for settings.json
-    tensors = {stem: _gathered(changing)}
-    for name, one in stateful.items():
-        outline, leaves = flatten(one.state_dict())
-        texts[name], tensors[name] = {"state": outline}, _gathered(leaves)
+def save_checkpoint(
+    run: Path, state: TrainState, stateful: dict[str, Any], progress: Progress, record: Record
+) -> None:
+    """With the `state_dict` of each of `stateful`."""
+    stem, weights = _changing_tensors(state)
+    tensors = {stem: _gathered(weights)}
+    training = {
+        "format_version": FORMAT_VERSION,
+        "progress": dataclasses.asdict(progress),
+        "loss_scale": state.loss_scale,
+        "steady_updates": state.steady_updates,
+    }
+    texts = {"training": training, "run": record}  # the second can stand in for settings.json
+    for name, owner in stateful.items():
+        outline, leaves = flatten(owner.state_dict())
+        texts[name] = {"state": outline}
+        tensors[name] = _gathered(leaves)
     _write(run / "checkpoints" / f"step_{progress.step:06d}", state, tensors, texts)
-    on_main(_prune, run, (progress.best_step, progress.last_healthy_step, config.recipe.decay_start))
 
 
-def _prune(run: Path, needed: tuple[int | None, ...]) -> None:
+def prune(run: Path, needed: tuple[int | None, ...]) -> None:
+    """Remove all but the newest checkpoints, and those at the steps that are `needed`."""
     for leftover in run.glob("checkpoints/.*.partial"):  # of a killed launch
         shutil.rmtree(leftover, ignore_errors=True)
     for folder in list_checkpoints(run)[:-_KEEP]:
@@ -127,51 +113,59 @@ def _prune(run: Path, needed: tuple[int | None, ...]) -> None:
 
 
 def load_checkpoint(folder: Path, state: TrainState, stateful: dict[str, Any]) -> Progress:
-    stem, tensors = _changing_tensors(state)
-    fill(tensors, read_tensors(folder, stem), folder)
+    stem, weights = _changing_tensors(state)
+    fill(weights, read_tensors(folder, stem), folder)
     stored = read_json(folder / "training.json")
-    for name, one in stateful.items():
-        if name == "optimizer" and "anchor" in stored["progress"]:
-            one.load_state_dict(older_optimizer_states(folder, state))
+    for name, owner in stateful.items():
+        if name == "optimizer" and (older := older_optimizer_states(folder, stored["progress"], state)):
+            owner.load_state_dict(older)
         else:
-            load_state(folder, name, one, state.plan.device)
+            load_state(folder, name, owner, state.plan.device)
     if state.loss_scale > 1 and stored["loss_scale"] > 1:  # both are in fp16
-        state.loss_scale, state.steady_updates = stored["loss_scale"], stored["steady_updates"]
-    return read_progress(folder)
+        state.loss_scale = stored["loss_scale"]
+        state.steady_updates = stored["steady_updates"]
+    progress = read_progress(folder)
+    progress.tokens = progress.tokens or older_token_count(progress.step, state.recipe)
+    return progress
 
 
 def load_state(folder: Path, name: str, stateful: Any, device: torch.device) -> bool:
-    """If the checkpoint has it."""
-    if found := (folder / f"{name}.json").exists():
-        stateful.load_state_dict(read_state(folder, name, stateful.state_dict(), device))
-    return found
+    """Returns whether the checkpoint has it."""
+    if not (folder / f"{name}.json").exists():
+        return False
+    stateful.load_state_dict(read_state(folder, name, stateful.state_dict(), device))
+    return True
 
 
 def save_final(run: Path, state: TrainState) -> None:
-    tensors = _gathered(_changing_tensors(state)[1])
-    if state.config.lora_rank:  # into the base's own weights, not what 16 or 4 bits have kept of them
+    _, weights = _changing_tensors(state)
+    tensors = _gathered(weights)
+    if state.config.lora_rank:  # merged into the base's own weights, not what 16 or 4 bits have kept of them
         adapters = {name: adapter.cpu() for name, adapter in tensors}
-        base = read_weights(state.config.checked_source()) if rank() == 0 else ()
+        base = read_weights(state.config.checked_source(_kept_base(run))) if rank() == 0 else ()
         tensors = merge_adapters(((name, weight.float()) for name, weight in base), adapters)
     _write(run / "final", state, {"model": tensors}, {})
 
 
-def keep_base(base: Path, run: Path) -> Path:
+def keep_base(base: Path, run: Path) -> None:
     """Adapters need their base for good. A checkpoint may be pruned, so the run takes hard links to it."""
-    if not (base / "training.json").exists() or base == run / "start":
-        return base
-    if not (run / "start").exists():
-        with whole_folder(run / "start") as scratch:
-            for path in base.iterdir():
-                if path.name == "lora.json":
-                    write_lora_base(scratch, base_of(base), read_json(path)["fingerprint"])
-                elif not path.name.startswith(("optimizer", "checksums")):
-                    try:
-                        os.link(path, scratch / path.name)
-                    except OSError:  # another disk, or a file system without links
-                        shutil.copyfile(path, scratch / path.name)
-            write_checksums(scratch)
-    return run / "start"
+    is_checkpoint = (base / "training.json").exists()
+    if not is_checkpoint or _kept_base(run):
+        return
+    with whole_folder(run / "start") as scratch:
+        for path in base.iterdir():
+            if path.name == "lora.json":  # which names its own base by a relative path
+                write_lora_base(scratch, base_of(base), read_json(path)["fingerprint"])
+            elif not path.name.startswith(("optimizer", "checksums")):
+                try:
+                    os.link(path, scratch / path.name)
+                except OSError:  # another disk, or a file system without links
+                    shutil.copyfile(path, scratch / path.name)
+        write_checksums(scratch)
+
+
+def _kept_base(run: Path) -> Path | None:
+    return run / "start" if (run / "start").exists() else None
 
 
 def _changing_tensors(state: TrainState) -> tuple[str, dict[str, Tensor]]:
@@ -182,27 +176,34 @@ def _changing_tensors(state: TrainState) -> tuple[str, dict[str, Tensor]]:
 
 
 def _gathered(tensors: Mapping[str, Tensor]) -> NamedTensors:
+    """One at a time, so that under FSDP no rank holds the whole model."""
     return ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
 
 
 def _write(folder: Path, state: TrainState, tensors: dict[str, NamedTensors], texts: dict[str, Any]) -> None:
     """Rank 0 writes each file by its stem. The others help to gather each tensor, and learn how it went."""
-    config, gathering = state.config, chain.from_iterable(tensors.values())
+    config = state.config
+
+    def gather_the_rest() -> None:
+        for _ in chain.from_iterable(tensors.values()):
+            pass
 
     def write() -> None:
         try:
             with whole_folder(folder) as scratch:
                 for stem, named in tensors.items():
-                    write_tensors(scratch, stem, named, allow_infinite=stem.startswith("state_"))
+                    is_registered = stem.startswith("state_")  # a script's own, where infinity may be meant
+                    write_tensors(scratch, stem, named, allow_infinite=is_registered)
                 for stem, content in texts.items():
                     write_json(scratch / f"{stem}.json", content)
-                if "adapter" in tensors and config.source:
-                    write_lora_base(scratch, config.source, config.record["identity"]["weights"])
+                if "adapter" in tensors and config.source and config.source_fingerprint:
+                    base = _kept_base(run_folder_of(folder)) or config.source
+                    write_lora_base(scratch, base, config.source_fingerprint)
                 write_config(scratch, state.model, config.tokenizer, torch.float32)
                 write_checksums(scratch)
         finally:
-            deque(gathering, maxlen=0)  # after a failure, the other ranks are still waiting for the rest
+            gather_the_rest()  # after a failure, the other ranks are still waiting for the rest
 
     if rank() > 0:
-        deque(gathering, maxlen=0)
+        gather_the_rest()
     on_main(write)

@@ -14,8 +14,10 @@ _MARKS = {"skip": "tab:orange", "rollback": "tab:red"}
 
 
 def read_metrics(folder: Path, name: str = "metrics.jsonl") -> list[dict[str, Any]]:
+    if not (folder / name).exists():
+        return []
     records = []
-    for line in (folder / name).read_bytes().splitlines() if (folder / name).exists() else ():
+    for line in (folder / name).read_bytes().splitlines():
         with suppress(ValueError):  # a line torn by a kill
             records.append(json.loads(line))
     return records
@@ -49,7 +51,8 @@ def plot(axis: Any, lines: list[dict[str, Any]], label: str, *keys: str) -> None
         if points := series(lines, key):
             name, style = _CURVES.get(key, (None, "-"))
             marker = "o" if key == "val_loss" or len(points) == 1 else ""  # one point makes no line
-            axis.plot(*zip(*points, strict=True), marker + style, label=name, linewidth=1.2, markersize=4)
+            steps, values = zip(*points, strict=True)
+            axis.plot(steps, values, marker + style, label=name, linewidth=1.2, markersize=4)
     axis.set_ylabel(label)
     axis.grid(alpha=0.3)
 
@@ -57,7 +60,8 @@ def plot(axis: Any, lines: list[dict[str, Any]], label: str, *keys: str) -> None
 def draw_curves(folder: Path) -> None:
     from matplotlib.figure import Figure  # slow to import, and not needed before the first update
 
-    everything, kept = read_metrics(folder), whole_history(folder)
+    everything = read_metrics(folder)
+    kept = whole_history(folder)
     figure = Figure(figsize=(8, 6))
     figure.subplots_adjust(left=0.11, right=0.97, top=0.97, bottom=0.08, hspace=0.1)
     loss, lr, norm = figure.subplots(3, sharex=True, height_ratios=(3, 1, 1))
@@ -69,5 +73,5 @@ def draw_curves(folder: Path) -> None:
             loss.vlines(steps, 0, 1, colour, "dotted", label=event, transform=loss.get_xaxis_transform())
     norm.set_xlabel("step")
     loss.legend()
-    figure.savefig(folder / ".loss.png")
+    figure.savefig(folder / ".loss.png")  # and then renamed, so that a viewer never meets half a picture
     (folder / ".loss.png").replace(folder / "loss.png")

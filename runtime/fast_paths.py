@@ -12,11 +12,11 @@ from cli import UserError
 from corpus.rows import Rows
 from saved_models.tensors import stored_buffers
 from training.batches import MicroBatch
-from training.config import TrainState
 from training.devices import autocast
 from training.distributed import all_reduce, local
 from training.loss import compiled_kernel, cross_entropy_sum
 from training.optimizer import trained_weights
+from training.state import TrainState
 from training.step import rehearsing
 
 _TOKENS = 64

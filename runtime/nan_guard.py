@@ -1,25 +1,19 @@
-"""Whether a run is healthy. The losses tell when there is trouble, and one probe of the model decides.
+"""Whether a run is healthy. The losses tell when it may not be, and one probe of the model decides.
 
 Nothing here depends on the clock, so that a resumed run decides alike.
 """
 
 import math
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from corpus.rows import Rows
-from runtime.checkpoints import Progress
-from storage import write_json
+from runtime.progress import Probe, Progress
 from training.batches import MicroBatches
-from training.config import TrainState
 from training.devices import autocast, has_bf16
-from training.distributed import all_gather, local, on_main
+from training.distributed import all_gather
+from training.state import TrainState
 from training.step import Update, rehearsing, run_passes, with_retries
 
 # These three are in nats, and are multiplied by the objective's `loss_unit`.
@@ -27,86 +21,95 @@ _MARGIN = 1.0  # above the lowest so far, a loss is high
 _MARGIN_OVER_START = 0.3
 _MARGIN_AFTER_CUT = 0.1  # in its place, once the learning rate has had to be lowered
 
-_PATIENCE = 10  # a high loss adds 1 to `trouble`, a skip adds 3, and a good update takes 1 away
+_PATIENCE = 10  # strikes, before the probe. A high loss adds 1, a skip adds 3, and a good update takes 1 away
 _MAX_ROLLBACKS = 5  # over one stretch of the run
 _LR_CUT = 0.3
 _DEAD = 1e-3  # nats by which log-probabilities differ between inputs, below which the model ignores them
 
 
 def watch(progress: Progress, update: Update, loss_unit: float) -> None:
-    """Count an update's trouble."""
+    """Count an update's strikes, and follow the loss of the good ones."""
     high_loss = progress.lowest is not None and update.loss > progress.lowest + _MARGIN * loss_unit
     no_gradient = update.targets and update.loss > 0 and update.grad_norm == 0
     if not update.finite:
-        progress.trouble += 3
+        progress.strikes += 3
     elif high_loss or no_gradient:
-        progress.trouble += 1
+        progress.strikes += 1
     elif update.targets:
-        progress.trouble = max(0, progress.trouble - 1)
+        progress.strikes = max(0, progress.strikes - 1)
         progress.smoothed = 0.9 * (progress.smoothed or update.loss) + 0.1 * update.loss
         progress.lowest = min(progress.lowest or math.inf, progress.smoothed)
 
 
-def probe(state: TrainState, rows: Rows, position: int) -> tuple[float, float]:
+def probe(state: TrainState, rows: Rows, position: int) -> Probe:
     """The script's own loss on a few sequences, and how much the model's output depends on its input."""
-    indices = range(position, position + min(8, max(2, 4096 // state.config.row_tokens)))
+    count = min(8, max(2, 4096 // state.recipe.row_tokens))  # about 4,096 tokens
+    indices = range(position, position + count)
     ids = torch.randint(state.config.shape.vocab_size, (1, 32), generator=torch.Generator().manual_seed(0))
 
-    def passes() -> tuple[float, float]:
+    def passes() -> Probe:
         with rehearsing(state):
             state.model.step = state.config.first_step  # for an objective that changes over time
             batches = MicroBatches(rows, indices, state.plan.batch_size)
             loss = run_passes(state, batches, position, state.objective.forward_backward).loss
             with torch.no_grad(), autocast(state.model):
-                logits = state.model(ids.to(state.plan.device))[0].float()
-        return loss, all_gather(logits.log_softmax(1).std(0).mean().item())[0]
+                logits = state.model(ids.to(state.plan.device))[0].float()  # (32, V)
+        variation = logits.log_softmax(1).std(0).mean().item()
+        return Probe(position, loss, all_gather(variation)[0])  # rank 0's, so that all decide alike
 
     return with_retries(state, passes)
 
 
-def note_start(state: TrainState, rows: Rows, progress: Progress) -> None:
-    """The probe takes its sequences from past the run's end, so that no one update favours them."""
-    recipe = state.config.recipe
+def first_probe(state: TrainState, rows: Rows, progress: Progress) -> Probe:
+    """It takes its sequences from past the run's end, so that no one update favours them."""
+    recipe = state.recipe
     updates_left = (recipe.most_steps or recipe.max_steps) - progress.step
-    position = progress.position + updates_left * recipe.total_batch_size
-    loss, variation = probe(state, rows, position)
-    progress.start = [position, loss if math.isfinite(loss) else math.inf, variation]
+    found = probe(state, rows, progress.position + updates_left * recipe.total_batch_size)
+    return found if math.isfinite(found.loss) else found._replace(loss=math.inf)
 
 
 def examine(state: TrainState, rows: Rows, progress: Progress) -> tuple[float, str | None]:
     """The probe's loss, and what makes the model unfit to end on or to go back to, if anything."""
-    assert progress.start
-    position, first_loss, first_variation = progress.start
-    loss, variation = probe(state, rows, int(position))
+    start = progress.start
+    assert start
+    now = probe(state, rows, start.position)
     over_start = _MARGIN_OVER_START if progress.lr_cut == 1 else _MARGIN_AFTER_CUT
-    for before, margin in ((first_loss, over_start), (progress.lowest_probe or math.inf, _MARGIN)):
-        if math.isfinite(before) and not loss <= before + margin * state.objective.loss_unit:
-            return loss, f"the loss has blown up (from {before:.2f} to {loss:.2f} on the same sequences)"
-    alive = variation > min(_DEAD, first_variation / 10)
-    return loss, None if alive else "the model's output no longer depends on its input"
+    for before, margin in ((start.loss, over_start), (progress.lowest_probe or math.inf, _MARGIN)):
+        is_within = now.loss <= before + margin * state.objective.loss_unit  # false for NaN
+        if math.isfinite(before) and not is_within:
+            return (
+                now.loss,
+                f"the loss has blown up (from {before:.2f} to {now.loss:.2f} on the same sequences)",
+            )
+    is_alive = now.variation > min(_DEAD, start.variation / 10)
+    return now.loss, None if is_alive else "the model's output no longer depends on its input"
 
 
 def judge_checkpoint(state: TrainState, rows: Rows, progress: Progress, scheduled: bool) -> None:
     """A rollback goes only to a `scheduled` save, and not to one that the clock or a signal asked for."""
     loss, damage = examine(state, rows, progress)
     progress.healthy = not damage
-    if scheduled and not damage and not progress.trouble:
+    if scheduled and not damage and not progress.strikes:
         progress.last_healthy_step = progress.step
         progress.lowest_probe = min(progress.lowest_probe or math.inf, loss)
-        if progress.step > progress.trouble_step:
+        if progress.step > progress.diverged_step:
             progress.rollbacks = 0
 
 
 def find_divergence(state: TrainState, rows: Rows, progress: Progress, update: Update) -> str | None:
-    """Why the run must go back, if it must. Costs nothing until there is trouble, or the run ends."""
-    out_of_patience = progress.trouble >= _PATIENCE
-    if not out_of_patience and progress.step < state.config.recipe.max_steps:
+    """Why the run must go back, if it must. Costs nothing until the strikes add up, or the run ends."""
+    out_of_patience = progress.strikes >= _PATIENCE
+    is_last = progress.step >= state.recipe.max_steps
+    if not (out_of_patience or is_last):
         return None
-    if not update.finite and (out_of_patience or progress.smoothed is None):
+    had_a_good_update = progress.smoothed is not None
+    if not update.finite and (out_of_patience or not had_a_good_update):
         return "the loss or its gradient keeps being NaN or infinite"
-    damage = examine(state, rows, progress)[1]
+    _, damage = examine(state, rows, progress)
     if out_of_patience and not damage:  # the data got harder, and the model is well
-        progress.trouble, progress.smoothed, progress.lowest = 0, update.loss, update.loss
+        progress.strikes = 0
+        progress.smoothed = update.loss
+        progress.lowest = update.loss
     return damage
 
 
@@ -114,7 +117,7 @@ def out_of_tries(state: TrainState, progress: Progress, cause: str) -> str | Non
     """What to tell the user, if the run must be given up."""
     if progress.rollbacks < _MAX_ROLLBACKS:
         return None
-    lr = state.config.recipe.learning_rate * progress.lr_cut
+    lr = state.recipe.learning_rate * progress.lr_cut
     advice = f"Start a new run with a --learning_rate well below {lr:.2g}, or none"
     if state.plan.dtype == torch.float16:
         advice += f"; or try --dtype {'bfloat16' if has_bf16(state.plan.device) else 'float32'}"
@@ -130,57 +133,10 @@ def after_rollback(healthy: Progress, failed: Progress) -> Progress:
         healthy,
         position=failed.position,
         start=failed.start,
+        max_steps=failed.max_steps,
+        decay_ratio=failed.decay_ratio,
         last_healthy_step=healthy.step,
         rollbacks=failed.rollbacks + 1,
-        trouble_step=max(failed.step, failed.trouble_step),
-        lr_cut=failed.lr_cut * (_LR_CUT if failed.rollbacks else 1),
+        diverged_step=max(failed.step, failed.diverged_step),
+        lr_cut=failed.lr_cut * (_LR_CUT if failed.rollbacks else 1),  # the first time, other data may cure it
     )
-
-
-def report_nan(path: Path, state: TrainState, rows: Rows, step: int, position: int) -> str:
-    """Replay a batch that gave NaN or infinity, write where that began, and return a line for the log."""
-    indices = range(position, position + state.config.recipe.total_batch_size)
-    module, what = with_retries(state, lambda: _first_non_finite(state, rows, indices))
-    decode = state.config.tokenizer.decode
-    texts = [
-        {"index": index, "place": rows.locate(index), "text": decode(rows[index].inputs.ravel().tolist())}
-        for index in indices[:2048]
-    ]
-    dtype = str(state.plan.dtype).removeprefix("torch.")
-    report = {"step": step, "module": module, "non_finite": what, "dtype": dtype, "rows": texts}
-    on_main(write_json, path, report)
-    if module is None:
-        return f"replaying the batch showed no module at fault; see {path}"
-    return f"first non-finite value: the {what} of {module}; see {path}"
-
-
-def _first_non_finite(state: TrainState, rows: Rows, indices: range) -> tuple[str | None, str | None]:
-    """The module, and whether its output, its gradient or that gradient's norm was at fault."""
-    found: list[tuple[str, str]] = []
-
-    def check(name: str, what: str, tensor: Any) -> None:
-        if not found and isinstance(tensor, Tensor) and not local(tensor).isfinite().all():
-            found.append((name, what))
-
-    def hook(name: str, module: Any, inputs: Any, output: Any) -> None:
-        check(name, "output", output)
-        if isinstance(output, Tensor) and output.requires_grad:
-            output.register_hook(partial(check, name, "gradient"))
-
-    with ExitStack() as hooks, rehearsing(state, training=True):
-        for name, module in state.model.named_modules():  # the whole model's output is lm_head's loss
-            hooks.enter_context(module.register_forward_hook(partial(hook, name or "lm_head")))
-        batches = MicroBatches(rows, indices, state.plan.batch_size)
-        run_passes(state, batches, indices.start, state.objective.forward_backward)
-        gradients = [
-            (name.rpartition(".")[0], local(weight.grad))
-            for name, weight in reversed(list(state.model.named_parameters()))
-            if weight.grad is not None
-        ]
-    for name, gradient in gradients:
-        check(name, "gradient", gradient)
-    for name, gradient in gradients:  # finite values can still have a square that overflows
-        check(name, "gradient norm", gradient.norm())
-    # Ranks catch NaN from each other through the gradients, so an output is the likelier origin.
-    everyone = [pair for pairs in all_gather(found) for pair in pairs]
-    return min(everyone, key=lambda pair: pair[1] != "output", default=(None, None))

@@ -9,102 +9,138 @@ from types import SimpleNamespace
 import torch
 
 from cli import UserError, say
-from corpus.rows import Data
+from corpus.rows import Data, assumed_data, made_up_row
 from model import HAS_VARLEN, ModelConfig
+from runtime.hardware import target_hardware, tokens_per_second
+from runtime.intervals import choose_intervals
 from runtime.logger import duration
 from runtime.memory import Counted, count_memory, in_gib, planned_peak
-from training.config import BUILT_IN_OPTIMIZERS, Plan, Recipe, RunConfig
+from runtime.run_config import RunConfig
+from training.config import Plan, TrainConfig
 from training.devices import GIB, allocated_memory, free_memory, unusable_gpu
 from training.distributed import all_gather
-from training.hardware import target_hardware, tokens_per_second
-from training.recipe import layer_parameters, row_length
+from training.recipe import BUILT_IN_OPTIMIZERS, layer_parameters, pretraining_recipe, sequence_length
 from training.settings import TrainSettings
 
 _USABLE = 20 / 24  # of a GPU's memory, for live tensors. The driver and fragmentation need the rest.
 _CHECKPOINTING = {"auto": (False, True), "on": (True,), "off": (False,)}  # to try, in this order
 _MOST_CHECKPOINTS = 7  # the last three, the best, the last healthy, the one before the decay, and a new one
-_LEAST_FED = 10  # tokens for each layer weight, that --hours must give a larger preset
+_LEAST_TOKENS = 10  # for each layer weight, that --hours must have time for to choose a preset
+_USEFUL_CPU_TOKENS = 2048  # in a micro-batch; a larger one is no faster
+_USEFUL_GPU_TOKENS = 32_768
 
 
 def choose_plan(config: RunConfig, data: Data) -> Plan:
-    """Only what is counted may refuse a run. If the formula is wrong, the update is redone with less."""
-    settings, base = config.settings, _base_plan(config.settings, config.shape)
+    """The device, the precision, and the micro-batch: --batch_size, or else the best that fits."""
+    settings = config.settings
+    base = _base_plan(settings, config.shape)
     _refuse_unsupported(config, base, data)
-    counted, budget = count_memory(config, base), _memory_budget(settings)
+    counted = count_memory(config, base)
+    budget = _memory_budget(settings)
+    # Only what is counted may refuse a run. If the formula for activations is wrong, an update is redone.
     if counted.on_one_rank(base) > budget:
         remedies = "; or ".join(_remedies(config, base, budget))
         raise UserError(
             f"this does not fit in {in_gib(budget)}: weights, gradients and optimizer state alone take "
             f"{in_gib(counted.on_one_rank(base))}. What should: {remedies}."
         )
-    per_rank = math.ceil(config.recipe.total_batch_size / base.ranks)
-    packed, notes = data.train[0].positions is not None, []
 
     def peak(plan: Plan) -> int:
         return planned_peak(config, plan, counted, packed)
 
-    # A resumed run keeps its micro-batch while that fits. Beyond `useful`, a larger one is no faster.
-    useful = max(1, (2048 if base.device.type == "cpu" else 32768) // config.row_tokens)
-    most = min(per_rank, config.record.get("micro_batch") or useful)
-    sizes = [size for size in range(most, 0, -1) if size == math.ceil(per_rank / math.ceil(per_rank / size))]
-    if config.record.get("micro_batch"):
-        sizes.insert(0, most)
-    else:  # equal micro-batches compile once, which is worth up to half the size
-        sizes.sort(key=lambda size: size if per_rank % size == 0 else size / 2, reverse=True)
-    if settings.batch_size:
-        sizes = [settings.batch_size if settings.dry_run else min(settings.batch_size, per_rank)]
-    tries = product(_CHECKPOINTING[settings.recompute], sizes)
+    packed = data.train[0].positions is not None
+    rows_per_rank = math.ceil(config.recipe.total_batch_size / base.ranks)
+    tries = product(_CHECKPOINTING[settings.recompute], _micro_batch_sizes(config, base, rows_per_rank))
     plans = [replace(base, batch_size=size, recompute=recompute) for recompute, size in tries]
-    plan = next((plan for plan in plans if peak(plan) <= budget), min(plans, key=peak))
+    fitting = [plan for plan in plans if peak(plan) <= budget]
+    plan = fitting[0] if fitting else min(plans, key=peak)
 
+    notes = []
     if settings.fsdp and base.ranks == 1:
         notes.append("--fsdp has no effect on one rank")
-    if per_rank < (settings.batch_size or 0):
+    if settings.batch_size and settings.batch_size > rows_per_rank:
         cut = "is planned as given, but a real run cuts it" if settings.dry_run else "is cut"
-        notes.append(f"--batch_size {cut} to {per_rank}, all that one update needs; see --total_batch_size")
-    if peak(plan) > budget:
+        notes.append(
+            f"--batch_size {cut} to {rows_per_rank}, all that one update needs; see --total_batch_size"
+        )
+    if not fitting:
         notes.append("this may not fit; a GPU that runs out of memory redoes the update with less")
     return replace(plan, summary=(*notes, *_describe(config, plan, counted, peak(plan), budget)))
 
 
+def _micro_batch_sizes(config: RunConfig, plan: Plan, rows_per_rank: int) -> list[int]:
+    """Those to try, the best first."""
+    if typed := config.settings.batch_size:
+        return [typed if config.settings.dry_run else min(typed, rows_per_rank)]
+    last_launch = config.record.get("micro_batch")
+    useful_tokens = _USEFUL_CPU_TOKENS if plan.device.type == "cpu" else _USEFUL_GPU_TOKENS
+    useful = max(1, useful_tokens // config.recipe.row_tokens)
+    most = min(rows_per_rank, last_launch or useful)
+
+    # For each number of passes, the smallest micro-batch that gets through an update in so many.
+    passes = {math.ceil(rows_per_rank / size) for size in range(1, most + 1)}
+    sizes = sorted((math.ceil(rows_per_rank / count) for count in passes), reverse=True)
+    if last_launch:  # a resumed run keeps its own while that fits, and so rounds as it did
+        return [most, *sizes]
+    # Equal micro-batches compile once, which is worth up to half the size.
+    return sorted(sizes, key=lambda size: size if rows_per_rank % size == 0 else size / 2, reverse=True)
+
+
 def preset_for_hours(settings: TrainSettings, shapes: dict[str, ModelConfig]) -> tuple[str, str]:
-    """The largest of `shapes`, given smallest first, that there is time to feed and that fits; and why."""
-    reason, seconds = "a larger one needs more text", 3600 * (settings.hours or 0)
+    """The largest of `shapes`, given smallest first, that there is time to train and that fits; and why."""
+    seconds = 3600 * (settings.hours or 0)
+    reason = "a larger one needs more text"
     smallest, *larger = shapes
     for name in reversed(larger):
         shape = shapes[name]
-        length = row_length(settings, shape)
-        # At its least memory: one sequence at a time, of a large batch, with gradient checkpointing.
-        plan = replace(_base_plan(settings, shape), recompute=True)
-        config = RunConfig(settings, shape, Recipe(length, 2**20, 1, settings.optimizer, 1.0))
-        if seconds * tokens_per_second(settings, shape, length) < _LEAST_FED * layer_parameters(shape):
-            reason = f"too little time to give {name} {_LEAST_FED} tokens for each weight of its layers"
-        elif planned_peak(config, plan, count_memory(config, plan), packed=False) > _memory_budget(settings):
+        tokens = seconds * tokens_per_second(settings, shape, sequence_length(settings, shape))
+        if tokens < _LEAST_TOKENS * layer_parameters(shape):
+            reason = f"too little time to give {name} {_LEAST_TOKENS} tokens for each weight of its layers"
+        elif _least_memory(settings, shape) > _memory_budget(settings):
             reason = f"the next size, {name}, does not fit in memory"
         else:
             return name, reason
     return smallest, reason
 
 
+def _least_memory(settings: TrainSettings, shape: ModelConfig) -> int:
+    """For pretraining one sequence at a time, of a large batch, with gradient checkpointing."""
+    data = assumed_data(made_up_row(sequence_length(settings, shape), packed=False), count=1)
+    recipe = pretraining_recipe(replace(settings, total_batch_size=2**20), shape, data)
+    config = TrainConfig(settings, shape, recipe)
+    plan = replace(_base_plan(settings, shape), recompute=True)
+    return planned_peak(config, plan, count_memory(config, plan), packed=False)
+
+
 def print_plan(config: RunConfig, plan: Plan, data: Data, scoring_passes: int = 0) -> None:
     """`scoring_passes` are forward passes over all the data, before the first update."""
-    settings, counted = config.settings, count_memory(config, plan)
-    updates = config.recipe.max_steps - config.first_step
-    tokens, checkpoint = updates * config.update_tokens, counted.gradients + counted.optimizer
-    # The forward pass is a third of the work. Gradient checkpointing repeats it, and scoring is not compiled.
-    scoring = scoring_passes * len(data.train) * config.row_tokens / 2
-    work = tokens * (4 / 3 if plan.recompute else 1) + scoring
-    seconds = work / tokens_per_second(settings, config.shape, config.recipe.max_seq_len)
+    settings = config.settings
+    recipe = config.recipe
+    updates = recipe.max_steps - config.first_step
+    tokens = updates * recipe.update_tokens
+    intervals = choose_intervals(config, data)
+
+    counted = count_memory(config, plan)
+    checkpoint = counted.gradients + counted.optimizer  # the trained weights are as large as their gradients
+    final = 4 * counted.parameters
+
+    # In tokens of plain training, of which the forward pass is a third. Gradient checkpointing repeats it.
+    work = tokens * (4 / 3 if plan.recompute else 1)
+    work += scoring_passes * len(data.train) * recipe.row_tokens / 2  # not compiled, so more than a third
+    seconds = work / tokens_per_second(settings, config.shape, recipe.max_seq_len)
+    if settings.hours:
+        seconds = min(seconds, 3600 * settings.hours)
     hardware = target_hardware(settings)
     name = hardware.gpu.name if hardware.gpu else plan.device.type
     say(
         *data.summary,
+        *config.notes,
         *plan.summary,
-        f"length: {updates:,} updates, {tokens:,} tokens, peak learning rate {config.recipe.learning_rate:g}",
-        f"validating every {settings.eval_interval:,} updates and saving every {settings.save_interval:,}",
+        f"length: {updates:,} updates, {tokens:,} tokens, peak learning rate {recipe.learning_rate:g}",
+        f"validating every {intervals.eval_interval:,} updates and saving every {intervals.save_interval:,}",
         f"disk: {in_gib(checkpoint)} a checkpoint; "
-        f"at most {in_gib(_MOST_CHECKPOINTS * checkpoint + 4 * counted.parameters)} in all",
-        f"time: {duration(min(seconds, 3600 * (settings.hours or math.inf)))}, an estimate for "
+        f"at most {in_gib(_MOST_CHECKPOINTS * checkpoint + final)} in all",
+        f"time: {duration(seconds)}, an estimate for "
         f"{plan.ranks} x {name} at {hardware.utilisation:.0%} of its peak",
     )
 
@@ -124,12 +160,15 @@ def _base_plan(settings: TrainSettings, shape: ModelConfig) -> Plan:
 
 
 def _memory_budget(settings: TrainSettings) -> float:
-    """The bytes that a run's live tensors may take."""
-    device, _, _, gpu = target_hardware(settings)
-    if settings.dry_run and device.type == "cuda" and (settings.memory_gb or settings.gpu):
-        return _USABLE * GIB * (settings.memory_gb or (gpu.memory_gib if gpu else 0))
-    capacity = min(GIB * (settings.memory_gb or math.inf), free_memory(device))
-    return min(all_gather(_USABLE * capacity - allocated_memory(device)))
+    """The bytes that a run's live tensors may take, on the rank that has the fewest."""
+    hardware = target_hardware(settings)
+    if settings.dry_run and hardware.device.type == "cuda":  # a GPU that is named need not be here
+        if settings.memory_gb:
+            return _USABLE * GIB * settings.memory_gb
+        if settings.gpu and hardware.gpu:
+            return _USABLE * GIB * hardware.gpu.memory_gib
+    capacity = min(GIB * (settings.memory_gb or math.inf), free_memory(hardware.device))
+    return min(all_gather(_USABLE * capacity - allocated_memory(hardware.device)))
 
 
 def _refuse_unsupported(config: RunConfig, plan: Plan, data: Data) -> None:
@@ -156,30 +195,36 @@ def _remedies(config: RunConfig, plan: Plan, budget: float) -> Iterator[str]:
     room = 0.85 * budget  # the rest is for activations
 
     def needs(plan: Plan, **flags: object) -> int:
-        settings = SimpleNamespace(**vars(config.settings) | flags)
+        settings = SimpleNamespace(**vars(config.settings) | flags)  # not every script has these flags
         return count_memory(replace(config, settings=settings), plan).on_one_rank(plan)
 
     if hasattr(config.settings, "lora_rank"):
-        rank, alone = config.lora_rank or 16, replace(plan, sharded=False)
+        rank = config.lora_rank or 16
+        alone = replace(plan, sharded=False)
         if needs(alone, lora_rank=rank, quantize=None) <= room:
             yield f"LoRA, with --lora_rank {rank}"
         elif needs(alone, lora_rank=rank, quantize="nf4") <= room:
             yield f"LoRA over 4-bit weights, with --lora_rank {rank} --quantize nf4"
-    ranks = 2 ** math.ceil(math.log2(needs(replace(plan, ranks=1), quantize=None) / room))
+    whole = needs(replace(plan, ranks=1), quantize=None)
+    ranks = 2 ** math.ceil(math.log2(whole / room))
     yield f"{max(2, ranks)} such GPUs under torchrun, with --fsdp"
     yield "a smaller model"
 
 
 def _describe(config: RunConfig, plan: Plan, counted: Counted, peak: int, budget: float) -> list[str]:
-    shape, recipe = config.shape, config.recipe
+    shape = config.shape
+    recipe = config.recipe
     devices = plan.device.type
     if plan.ranks > 1:
         devices = f"{plan.ranks} x {devices}, {'FSDP' if plan.sharded else 'DDP'}"
     precision = str(plan.dtype).removeprefix("torch.") + (" with int8 products" if plan.int8 else "")
     tying = "tied" if shape.tie_word_embeddings else "untied"
     recompute = "on" if plan.recompute else "off"
-    each = f"{config.sequences_per_row} x " if config.sequences_per_row > 1 else ""
-    weights, gradients, optimizer = (size // (plan.ranks if plan.sharded else 1) for size in counted[1:4])
+    each = f"{recipe.sequences_per_row} x " if recipe.sequences_per_row > 1 else ""
+    shards = plan.ranks if plan.sharded else 1
+    weights = counted.weights // shards
+    gradients = counted.gradients // shards
+    optimizer = counted.optimizer // shards
     return [
         f"model: {counted.parameters:,} parameters (dim {shape.hidden_size}, "
         f"{shape.num_hidden_layers} layers, vocabulary {shape.vocab_size:,}, {tying} embeddings)",

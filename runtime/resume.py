@@ -1,22 +1,26 @@
 """Whether a launch is a new run, a resumed one or a continued one, and what it takes from the disk."""
 
 import uuid
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from cli import UserError, command, launch_time, notice
 from corpus.rows import DATA_VERSION
-from runtime.checkpoints import healthy_checkpoint, read_progress, sound_checkpoints
+from runtime.checkpoints import healthy_checkpoint, sound_checkpoints
+from runtime.progress import read_progress
+from runtime.run_config import RunConfig
 from runtime.run_folder import refuse_if_live
-from runtime.settings_file import Record, read_record
+from runtime.settings_file import Record, another_run, read_record
+from runtime.stored_flags import continued_settings, names_data, resumed_settings, scopes, total_batch_size
 from saved_models.checksums import is_damaged, verify_checksums
 from saved_models.config_json import read_config, read_tokenizer
 from saved_models.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
 from saved_models.weights import holds_adapters, is_same_model, weights_fingerprint
-from training.config import Recipe, RunConfig
-from training.distributed import all_gather, on_main, rank, world_size
-from training.settings import MAX_STEPS, TrainSettings, as_json, from_json
+from storage import as_json, from_json
+from training.distributed import all_gather, on_main, rank
+from training.recipe import Recipe
+from training.settings import MAX_STEPS, TrainSettings
+from training.shapes import ASSUMED_VOCABULARY, DEFAULT_PRESET, preset_shape
 
 
 def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> RunConfig:
@@ -24,180 +28,182 @@ def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> Ru
 
     Runs go in out/`kind`/. For a script that needs a model, `after` is the kind whose newest run it takes.
     """
-    config = RunConfig(flags, started=launch_time())
-    config.record = {"revision": DATA_VERSION, "id": all_gather(uuid.uuid4().hex)[0], "kind": kind}
-    config.record |= {"given": as_json(flags), "launches": []}  # unless a stored run brings its own
+    started = launch_time()
     if flags.hours and flags.max_steps:
         raise UserError("--hours takes the place of --max_steps. Leave one of them out.")
     folder = flags.out_dir or (_newest_unfinished(kind) if flags.resume else None)
-    if folder and (record := read_record(folder)):
-        _resume(config, folder, record)
+    record = read_record(folder) if folder else None
+    if folder and record:
+        config = _resumed(flags, kind, folder, record)
     elif flags.resume:
         raise UserError(f"--resume: {folder} holds no run.")
     elif flags.continue_from:
-        _continue(config, Path(flags.continue_from).expanduser())
+        config = _continued(flags, kind, Path(flags.continue_from).expanduser())
     else:
-        _new(config, after)
+        config = _new(flags, kind, after)
+    config.started = started
+    config.source_fingerprint = config.record["identity"]["weights"]
+
     if config.source:
-        if not config.checkpoint or config.lora_rank:
+        if config.lora_rank or not config.checkpoint:  # else the checkpoint holds all the weights
             on_main(lambda: verify_checksums(config.checked_source()))
         config.settings = replace(config.settings, init_from=str(config.source))
     if model := config.checkpoint or config.source:
         config.shape = read_config(model)
         config.tokenizer = read_tokenizer(model, config.shape)
+    elif after:  # a dry run may have no model, and then plans for one of pretrain.py's
+        config.shape = preset_shape(flags.preset or DEFAULT_PRESET, flags.vocab_size or ASSUMED_VOCABULARY)
+    if model and flags.vocab_size:  # a dry run's
+        config.shape = replace(config.shape, vocab_size=flags.vocab_size)
     return config
 
 
-def _new(config: RunConfig, after: str | None) -> None:
-    flags, source = config.settings, None
+def _new(flags: TrainSettings, kind: str, after: str | None) -> RunConfig:
     if after and flags.preset and not flags.dry_run:
         raise UserError("--preset goes with --dry_run here. A real run takes its shape from --init_from.")
-    shaping = [name for name, scope in _scopes(flags).items() if scope == "shape" and flags.was_typed(name)]
+    shaping = [name for name, scope in scopes(flags).items() if scope == "shape" and flags.was_typed(name)]
     if flags.init_from and shaping:
         raise UserError(f"--init_from brings its own shape and weights. Leave out --{', --'.join(shaping)}.")
-    if not flags.dry_run and (flags.init_from or after):
-        source = finished_model(flags.init_from, after)
-    elif flags.init_from or (after and list_runs(after, finished=True) and not flags.preset):
-        source = find_model(flags.init_from, after, download_weights=False)
+    source = _starting_model(flags, after)
     fingerprint = weights_fingerprint(source) if source and not flags.dry_run else None
-    config.record["identity"] = {"weights": fingerprint, "parent": None}
-    config.settings, config.source = replace(flags, total_batch_size=_total_batch(flags)), source
+    return RunConfig(
+        settings=replace(flags, total_batch_size=total_batch_size(flags)),
+        source=source,
+        record=_new_record(flags, kind, DATA_VERSION, identity={"weights": fingerprint, "parent": None}),
+    )
 
 
-def _resume(config: RunConfig, folder: Path, record: Record) -> None:
-    if record["kind"] != config.record["kind"]:
+def _starting_model(flags: TrainSettings, after: str | None) -> Path | None:
+    if not (flags.init_from or after):
+        return None
+    if not flags.dry_run:
+        return finished_model(flags.init_from, after)
+    # A dry run needs only a shape, so it downloads no weights, and can do without a model.
+    if flags.init_from or (list_runs(after, finished=True) and not flags.preset):
+        return find_model(flags.init_from, after, download_weights=False)
+    return None
+
+
+def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> RunConfig:
+    if record["kind"] != kind:
         raise UserError(f"{folder} holds a run of {record['kind']}.py. Choose another --out_dir.")
     on_main(refuse_if_live, folder)
-    flags, identity = config.settings, record["identity"]
-    now, defaults = as_json(flags), as_json(type(flags)())  # for a flag that is newer than the run
-    given, stored = defaults | record["given"], defaults | record["settings"]
-    values, differences = {"out_dir": folder}, []
-    for name, scope in _scopes(flags).items():
-        # Without --resume, the command must be the run's own: leaving a flag out asks for its default.
-        # These two have none but the run's.
-        left_out = not flags.was_typed(name) and (flags.resume or name in ("total_batch_size", "init_from"))
-        if scope == "launch" or (scope == "free" and not left_out and now[name] is not None):
-            continue
-        if left_out or scope == "free" or now[name] in (given[name], stored[name]):
-            values[name] = stored[name]
-        elif scope != "path":
-            value = "left out" if now[name] is None else now[name]
-            differences.append(f"--{name} was {stored[name]}, now {value}")
-    if differences:
-        raise another_run(folder, "; ".join(differences))
-    settings = config.settings = _with_stored(flags, values, folder)
+    settings = resumed_settings(flags, folder, record)
     if flags.gradient_accumulation_steps and rank() == 0:
         notice(f"the total batch stays {settings.total_batch_size} sequences, as at the run's first launch")
 
-    config.record = record
-    config.recipe = from_json(Recipe, record["settings"])
-    parent = config.parent
-    config.checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
-    if parent and config.checkpoint == parent and not is_same_model(parent, identity["parent"]):
+    identity = record["identity"]
+    parent = Path(settings.continue_from) if settings.continue_from else None
+    checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
+    if parent and checkpoint == parent and not is_same_model(parent, identity["parent"]):
         raise UserError(f"this run goes on from {parent}, which is gone or holds other weights. Put it back.")
-    source = config.source = _source(config, folder, moved=settings.init_from != stored["init_from"])
+
+    has_moved = settings.init_from != record["settings"].get("init_from")
+    source = _stored_source(settings.init_from, folder, checkpoint, has_moved)
     if source and source != parent and source.exists() and not is_same_model(source, identity["weights"]):
         raise another_run(folder, "the weights of --init_from have changed (if they moved, say where to)")
+    return RunConfig(
+        settings=settings,
+        recipe=from_json(Recipe, record["settings"]),
+        source=source,
+        checkpoint=checkpoint,
+        record=record,
+        finished=not flags.dry_run and on_main(_has_sound_final, folder),  # a dry run still gets its plan
+    )
 
 
-def _continue(config: RunConfig, folder: Path) -> None:
-    flags, kind, parent = config.settings, config.record["kind"], read_record(folder)
+def _continued(flags: TrainSettings, kind: str, folder: Path) -> RunConfig:
+    parent = read_record(folder)
     if parent is None or parent["kind"] != kind:
         raise UserError(f"--continue_from {folder}: not the folder of a run of {kind}.py.")
-    recipe = config.recipe = from_json(Recipe, parent["settings"])
-    checkpoint = config.checkpoint = on_main(healthy_checkpoint, folder, parent["id"], recipe.decay_start)
-    if not (checkpoint and step_of(checkpoint)):
+    recipe = from_json(Recipe, parent["settings"])
+    checkpoint = on_main(healthy_checkpoint, folder, parent["id"], recipe.decay_start)
+    if not checkpoint or step_of(checkpoint) == 0:
         raise UserError(
             f"{folder} has no healthy checkpoint from before its learning rate began to fall, at step "
             f"{recipe.decay_start:,}. Pass --resume, which rolls back by itself, or --init_from {folder}."
         )
-    recipe.learning_rate *= read_progress(checkpoint).lr_cut
     is_lora = holds_adapters(checkpoint)
     if flags.init_from and not is_lora:  # with adapters, it names their base's new place
         raise UserError("--continue_from takes the place of --init_from. Leave one of them out.")
 
-    values: dict[str, Any] = {"continue_from": str(checkpoint)}
-    other_data = any(getattr(flags, name, ()) for name in ("data", "data_dir"))
-    for name, scope in _scopes(flags).items():
-        stored = parent["given" if scope == "free" else "settings"]
-        earlier = stored.get(name, getattr(type(flags), name, None))
-        if scope in ("fixed", "shape") and flags.was_typed(name) and getattr(flags, name) != earlier:
-            raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
-        outdated = other_data and name in ("data_weights", "tokenizer")
-        if not (flags.was_typed(name) or scope in ("launch", "length") or outdated):
-            values[name] = earlier
-    values["total_batch_size"] = _total_batch(flags) or recipe.total_batch_size
-    config.settings = _with_stored(flags, values, folder)
-    config.source = _source(config, folder, moved=bool(flags.init_from)) if is_lora else checkpoint
-    config.record["revision"] = DATA_VERSION if other_data else parent["revision"]
-    config.record["identity"] = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
+    settings = continued_settings(flags, folder, parent, checkpoint)
+    source: Path | None = checkpoint
+    if is_lora:
+        source = _stored_source(settings.init_from, folder, checkpoint, has_moved=bool(flags.init_from))
+    data_version = DATA_VERSION if names_data(flags) else parent["revision"]
+    identity = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
+    return RunConfig(
+        settings=settings,
+        # At the learning rate that any rollbacks left it with. `decide` gives it the new length.
+        recipe=replace(recipe, learning_rate=recipe.learning_rate * read_progress(checkpoint).lr_cut),
+        source=source,
+        checkpoint=checkpoint,
+        record=_new_record(flags, kind, data_version, identity),
+    )
+
+
+def _new_record(flags: TrainSettings, kind: str, data_version: int, identity: Record) -> Record:
+    return {
+        "id": all_gather(uuid.uuid4().hex)[0],  # rank 0's
+        "kind": kind,
+        "revision": data_version,
+        "given": as_json(flags),
+        "identity": identity,
+        "launches": [],
+    }
+
+
+def _has_sound_final(folder: Path) -> bool:
+    """A damaged one is rebuilt from the checkpoints."""
+    return (folder / "final").exists() and not is_damaged(folder / "final")
+
+
+def _stored_source(name: str | None, run: Path, checkpoint: Path | None, has_moved: bool) -> Path | None:
+    """Where a stored run's starting model is now."""
+    if name is None:
+        return None
+    if has_moved:
+        return find_model(name)
+    source = run / "start" if (run / "start").exists() else Path(name)
+    is_needed = checkpoint is None or holds_adapters(checkpoint)
+    if source.exists() or not is_needed:
+        return source
+    found = base_of(checkpoint) if checkpoint else fetch_again(source)
+    return found if found.exists() else source  # the error will name the place that was recorded
 
 
 def finished_model(name: str | None, kind: str | None = None) -> Path:
     """As `find_model`, for building on: a run that has not ended well must be named by its checkpoint."""
-    runs = list_runs(kind, finished=None)
-    folder = Path(name).expanduser() if name else runs[-1] if runs else None
-    if folder and not (folder / "final").exists() and (record := read_record(folder)):
-        fault = f"is unfinished. Finish it with: {command(record['kind'], '--resume', '--out_dir', folder)}"
-        if record.get("diverged"):
-            fault = "has diverged, which --resume will not cure."
-        healthy = healthy_checkpoint(folder, record["id"], MAX_STEPS)
-        other = f"its last healthy checkpoint, {healthy}, or another model" if healthy else "another model"
-        run = folder if name else f"{folder}, the newest run,"
-        raise UserError(f"{run} {fault}\nTo go on without that, name {other}.")
+    if name:
+        folder = Path(name).expanduser()
+        _refuse_unfinished(folder, label=str(folder))
+    elif runs := list_runs(kind, finished=None):
+        _refuse_unfinished(runs[-1], label=f"{runs[-1]}, the newest run,")
     return find_model(name, kind)
 
 
-def another_run(folder: Path, difference: str) -> UserError:
-    return UserError(
-        f"{folder} holds a different run: {difference}. Leave them as they were to continue "
-        f"it, or choose another --out_dir (with --continue_from {folder} to go on from it)."
-    )
+def _refuse_unfinished(folder: Path, label: str) -> None:
+    record = None if (folder / "final").exists() else read_record(folder)
+    if record is None:
+        return
+    if record.get("diverged"):
+        fault = "has diverged, which --resume will not cure."
+    else:
+        fault = f"is unfinished. Finish it with: {command(record['kind'], '--resume', '--out_dir', folder)}"
+    healthy = healthy_checkpoint(folder, record["id"], MAX_STEPS)
+    other = f"its last healthy checkpoint, {healthy}, or another model" if healthy else "another model"
+    raise UserError(f"{label} {fault}\nTo go on without that, name {other}.")
 
 
 def _newest_unfinished(kind: str) -> Path:
     if unfinished := list_runs(kind, finished=False):
         return unfinished[-1]
-    if (finished := list_runs(kind, finished=True)) and is_damaged(finished[-1] / "final"):
+    finished = list_runs(kind, finished=True)
+    if finished and is_damaged(finished[-1] / "final"):
         return finished[-1]
     for path in (*RUNS.glob("*/settings.json"), *RUNS.glob("*/*/settings.json")):
-        read_record(path.parent)  # a damaged one is not listed, and may be the one meant
+        read_record(path.parent)  # which refuses a damaged one: that is not listed, and may be the one meant
     raise UserError(
         f"--resume: no unfinished run of {kind}.py under {RUNS}/. Name its folder with --out_dir."
     )
-
-
-def _source(config: RunConfig, run: Path, moved: bool) -> Path | None:
-    """Where a stored run's starting model is now. Once there is a checkpoint, only adapters need it."""
-    name, checkpoint = config.settings.init_from, config.checkpoint
-    if name is None or moved:
-        return find_model(name) if name else None
-    source = run / "start" if (run / "start").exists() else Path(name)
-    if source.exists() or (checkpoint and not holds_adapters(checkpoint)):
-        return source
-    found = base_of(checkpoint) if checkpoint else fetch_again(source)
-    return found if found.exists() else source
-
-
-def _scopes(flags: TrainSettings) -> dict[str, str]:
-    return {spec.name: spec.metadata.get("scope", "run") for spec in fields(flags) if spec.name != "typed"}
-
-
-def _with_stored(flags: TrainSettings, values: dict[str, Any], folder: Path) -> Any:
-    try:
-        return replace(flags, **values)
-    except UserError as error:  # the typed flags have passed already
-        raise UserError(f"{folder}/settings.json holds a wrong value: {error} Mend the file.") from None
-
-
-def _total_batch(flags: TrainSettings) -> int | None:
-    """--total_batch_size, or what --gradient_accumulation_steps makes of it."""
-    if not (flags.gradient_accumulation_steps and flags.batch_size):
-        return flags.total_batch_size
-    implied = flags.batch_size * flags.gradient_accumulation_steps * (flags.world_size or world_size())
-    if flags.total_batch_size not in (None, implied):
-        raise UserError(
-            f"--total_batch_size is {flags.total_batch_size}, but --batch_size x "
-            f"--gradient_accumulation_steps x ranks is {implied}. Leave one of them out."
-        )
-    return implied

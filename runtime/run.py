@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +17,33 @@ from cli import STOP_SIGNALS, Stopped, UserError, command, import_extra, on_sign
 from corpus.rows import Data
 from model import Llama
 from runtime import checkpoints, nan_guard
-from runtime.checkpoints import Progress
 from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, series, whole_history
 from runtime.fast_paths import check_fast_paths
+from runtime.intervals import choose_intervals
+from runtime.launches import this_launch
 from runtime.logger import Log
 from runtime.memory import in_gib
+from runtime.nan_report import report_nan
+from runtime.progress import Progress, current_recipe
+from runtime.run_config import RunConfig
 from runtime.run_folder import RunFolder, hold_folder
-from runtime.settings_file import record_of, this_launch
+from runtime.settings_file import Record
 from runtime.state_dicts import OptimizerStates
 from runtime.time_budget import Clock
 from saved_models.locate import list_checkpoints, step_of
 from saved_models.tensors import NonFiniteError
-from storage import remove_folder, write_json
+from storage import FORMAT_VERSION, as_json, remove_folder, write_json
 from training.batches import Loader
 from training.build import train_state
-from training.config import Objective, Plan, RunConfig, TrainState
+from training.config import Objective, Plan
 from training.devices import cap_memory, peak_memory
 from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
 from training.optimizer import describe_optimizers
+from training.recipe import Recipe
+from training.sample_text import sample_text
+from training.state import TrainState
 from training.step import Update, with_retries
-from training.validation import sample, validate, validated_indices
+from training.validation import validate, validated_indices
 
 SAVE_SECONDS = 600  # the longest that a run goes without saving
 _WORSE_THAN_START = 0.05  # nats, which earn a warning at the end
@@ -50,13 +56,10 @@ def start_run(
     """Take the run's folder, and load its newest checkpoint. Afterwards write final/, or save on an error."""
     for name in config.settings.report_to:
         import_extra(name, name)
-    with fail_together():  # so that a damaged file is found before there is a folder
-        for rows in data.validation.values():
-            for index in validated_indices(rows, config.recipe.max_seq_len)[rank() :: world_size()]:
-                rows[index]
+    _read_held_out(data, config.recipe)
     state = train_state(config, plan, objective, model, optimizers)
     with cap_memory(plan.device), hold_folder(config.settings.out_dir, config.record["kind"]) as folder:
-        run = Run(state, data, folder)
+        run = Run(config, state, data, folder)
         try:
             with on_signals(run.on_signal, "SIGINT", *STOP_SIGNALS):
                 run.begin()
@@ -73,19 +76,33 @@ def start_run(
     state.forward = model  # DDP must go before its process group does, or gloo can deadlock at the exit
 
 
+def _read_held_out(data: Data, recipe: Recipe) -> None:
+    """Reading checks the tokens, so a damaged file is found before the run has written anything."""
+    with fail_together():
+        for rows in data.validation.values():
+            for index in validated_indices(rows, recipe.max_seq_len)[rank() :: world_size()]:
+                rows[index]
+
+
 class Run:
-    def __init__(self, state: TrainState, data: Data, folder: RunFolder) -> None:
-        self.state, self.model, self.optimizers = state, state.model, state.optimizers
-        self.config, self.recipe = state.config, state.config.recipe
-        self.data, self.folder = data, folder.path
-        self.log = Log(folder)
+    def __init__(self, config: RunConfig, state: TrainState, data: Data, folder: RunFolder) -> None:
+        self.config = config
+        self.state = state
+        self.model = state.model
+        self.optimizers = state.optimizers
+        self.data = data
         self.loader = Loader(data.train, state.plan.device)
+        self.folder = folder.path
+        self.log = Log(folder)
         self.progress = Progress()
-        self._held = folder
+        self._owned_folder = folder
+        self._record = dict(config.record)
+        self._intervals = choose_intervals(config, data)
         self._stateful: dict[str, Any] = {"optimizer": OptimizerStates(state.optimizers)}  # by file name
-        self._clock = Clock(state.config.started)
-        self._saved_step, self._saved_at = -1, 0.0
-        self._signal = 0
+        self._clock = Clock(config.started)
+        self._saved_step = -1
+        self._saved_at = 0.0  # by the clock
+        self._signal = 0  # the number of one that has asked the run to stop
 
     @property
     def step(self) -> int:
@@ -98,158 +115,128 @@ class Run:
         return self.progress.position
 
     @property
+    def recipe(self) -> Recipe:
+        """The config's. Under --hours, its length follows the clock."""
+        return self.state.recipe
+
+    @property
     def lr_cut(self) -> float:
         """What to multiply the schedule by: 1, until repeated rollbacks call for less."""
         return self.progress.lr_cut
+
+    # What a script's loop calls.
 
     def register_state(self, name: str, stateful: Any) -> None:
         """Save, resume and roll back this too, by its `state_dict` and `load_state_dict`."""
         if not name.isidentifier():
             raise UserError(f"register_state: {name!r} names a file, so use only letters, digits and _.")
-        stem, device = f"state_{name}", self.state.plan.device
-        own = on_main(list_checkpoints, self.folder)[-1]  # a slower rank might look once it has been removed
+        stem = f"state_{name}"
+        device = self.state.plan.device
+        newest = on_main(list_checkpoints, self.folder)[-1]  # a slower rank might look after it is removed
         self._stateful[stem] = stateful
-        if checkpoints.load_state(own, stem, stateful, device):
+        if checkpoints.load_state(newest, stem, stateful, device):
             return
         if self.step > self.config.first_step:
             self.log.say(f"warning: step {self.step} was saved without {name}, which keeps its present value")
             return
         if self.config.parent:
             checkpoints.load_state(self.config.parent, stem, stateful, device)
-        on_main(remove_folder, own)  # the first checkpoint can always be made again
+        # The first checkpoint is made again, so that a rollback to it restores this state too.
+        on_main(remove_folder, newest)
         self._save()
 
     def log_step(self, update: Update) -> None:
         """Move on to the next step, whether the update was made or skipped, and log it."""
-        state, progress, is_first = self.state, self.progress, self._clock.updates == 0
         seconds = self._clock.end_update()
-        progress.step = self.model.step = progress.step + 1
-        progress.position += self.recipe.total_batch_size
-        progress.tokens += state.config.update_tokens
-        progress.seconds = self._clock.seconds()
-        nan_guard.watch(progress, update, state.objective.loss_unit)
-        self._clock.aim(self.recipe, self.progress)
-        state.safe_to_save = self.step < self.recipe.max_steps  # the last state must be judged first
-        self._held.check()
-        while state.events:
-            self.log.event(self.step, *state.events.pop(0))
-            self._write_record(micro_batch=state.plan.batch_size)
-        if update.finite:
-            left = (self.recipe.max_steps - self.step) * (self._clock.pace or seconds)
-            left = max(0, min(left, (progress.deadline or math.inf) - progress.seconds))
-            self.log.update(state, progress, update, seconds, left)
-        else:
-            figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
-            self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
-            path = self.folder / "nonfinite.json"
-            if not on_main(path.exists):
-                line = nan_guard.report_nan(path, state, self.data.train, self.step, update.position)
-                self.log.say(f"  {line}")
-        if is_first:
-            whose = "this process" if state.plan.device.type == "cpu" else "tensors"
-            self.log.say(f"measured peak: {in_gib(peak_memory(state.plan.device))}, for {whose}")
+        self._advance(update)
+        self._log_events()
+        self._log_update(update, seconds)
 
     def roll_back_if_diverged(self, update: Update) -> bool:
         """After repeated NaN, a lasting loss spike or a dead model, go back to a healthy checkpoint."""
-        if cause := nan_guard.find_divergence(self.state, self.data.train, self.progress, update):
+        cause = nan_guard.find_divergence(self.state, self.data.train, self.progress, update)
+        if cause:
             self._roll_back(cause)
         self.state.safe_to_save = True
         return bool(cause)
 
     def validate_if_due(self) -> None:
         progress = self.progress
-        if not self._due(self.config.settings.eval_interval) or progress.validated == self.step:
+        if not self._is_due(self._intervals.eval_interval) or progress.validated == self.step:
             return
-        if losses := validate(self.state, self.data.validation):
-            self.log.say(f"step {self.step}" + "".join(f"  {k} {loss:.4f}" for k, loss in losses.items()))
-            self.log.record(self.step, losses)
+        losses = validate(self.state, self.data.validation)
+        if losses:
+            self.log.validation(self.step, losses)
         if self.step > self.config.first_step:
-            self.log.say(f"  sample: {sample(self.state, self.data)}")
+            self.log.say(f"  sample: {sample_text(self.state, self.data)}")
             if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
-                progress.best_val_loss, progress.best_step = losses["val_loss"], self.step
+                progress.best_val_loss = losses["val_loss"]
+                progress.best_step = self.step
         progress.validated = self.step  # only now: a run that an error stops above validates when it resumes
 
     def save_if_due(self) -> None:
         """At the interval, before the decay, at the best validation, after ten minutes, and on a signal."""
-        overdue = self._clock.seconds() > self._saved_at + SAVE_SECONDS
-        stopping, overdue = all_reduce(torch.tensor([self._signal, int(overdue)])).tolist()  # on any rank
-        scheduled = self._due(self.config.settings.save_interval)
-        scheduled |= self.step in (self.progress.best_step, self.recipe.decay_start)
-        if saving := scheduled or stopping or overdue:
-            nan_guard.judge_checkpoint(self.state, self.data.train, self.progress, scheduled)
+        is_overdue = self._clock.seconds() > self._saved_at + SAVE_SECONDS
+        # Summed over the ranks: if any one of them must save, all do.
+        must_stop, is_overdue = all_reduce(torch.tensor([self._signal, int(is_overdue)])).tolist()
+        is_milestone = self.step in (self.progress.best_step, self.recipe.decay_start)
+        is_scheduled = is_milestone or self._is_due(self._intervals.save_interval)
+        must_save = is_scheduled or must_stop or is_overdue
+        if must_save:
+            nan_guard.judge_checkpoint(self.state, self.data.train, self.progress, is_scheduled)
             self._save()
-        if saving or self.progress.validated == self.step:
+        if must_save or self.progress.validated == self.step:
             self.log.draw()
         self.progress.stop_seconds = max(self.progress.stop_seconds, self._clock.lap())
-        if stopping:
+        if must_stop:
             self._stop()
 
-    # start_run calls the next four.
+    # What start_run calls.
 
     def begin(self) -> None:
-        state, config = self.state, self.config
-        self._open_log()
+        config = self.config
+        self._record_launch()
         if config.lora_rank and config.source:
-            config.source = on_main(checkpoints.keep_base, config.source, self.folder)
+            on_main(checkpoints.keep_base, config.source, self.folder)
         for warning in on_main(checkpoints.set_aside_unsound, self.folder, config.record["id"]):
             self.log.say(warning)
-        if own := on_main(list_checkpoints, self.folder):
-            self._load(own[-1])
-        elif config.checkpoint:  # the parent's optimizer state and step carry over, and the guard starts anew
-            old = checkpoints.load_checkpoint(config.checkpoint, state, self._stateful)
-            self.progress = Progress(old.step, config.record["first_position"], old.tokens, old.seconds)
-            self.model.step = self.progress.last_healthy_step = old.step
-        progress = self.progress
-        if not own and config.settings.hours:
-            progress.deadline = progress.seconds + 3600 * config.settings.hours
-        logged = [line.get("seconds", 0) for line in read_metrics(self.folder)]
-        self._clock.zero -= max([progress.seconds, *logged])  # updates that a kill lost took time too
-        if len(config.record["launches"]) > 1:
+        saved = on_main(list_checkpoints, self.folder)
+        if saved:
+            self._load(saved[-1])
+        elif config.checkpoint:
+            self._load_parent(config.checkpoint)
+        self._start_clock(is_first=not saved)
+        if config.record["launches"]:
             self.log.event(self.step, "resume", "resumed", to_step=self.step)
 
-        with_retries(state, lambda: check_fast_paths(state, self.data.train))
+        with_retries(self.state, lambda: check_fast_paths(self.state, self.data.train))
+        self._log_events()
         self._clock.lap()
-        if not progress.start:
-            nan_guard.note_start(state, self.data.train, progress)
-        if not own:
-            self._save()
-        state.safe_to_save, self._saved_at = True, self._clock.seconds()
+        if not self.progress.start:
+            self.progress.start = nan_guard.first_probe(self.state, self.data.train, self.progress)
+        if not saved:
+            self._save()  # so that there is always a checkpoint to roll back to
+        self.state.safe_to_save = True
+        self._saved_at = self._clock.seconds()
         self.validate_if_due()
-        progress.stop_seconds = max(progress.stop_seconds, self._clock.lap())
-        self._clock.aim(self.recipe, self.progress)
+        self.progress.stop_seconds = max(self.progress.stop_seconds, self._clock.lap())
+        self._follow_clock()
 
     def finish(self) -> None:
         """Write final/, and name the command that comes next."""
-        state, progress, final = self.state, self.progress, self.folder / "final"
-        loss, damage = nan_guard.examine(state, self.data.train, progress)
-        if damage and self.step < self.recipe.max_steps:
+        loss, damage = nan_guard.examine(self.state, self.data.train, self.progress)
+        if damage and self.step < self.recipe.max_steps:  # a fork's loop has ended early, unchecked
             raise UserError(f"the loop ended at step {self.step}, and {damage}.")
-        history = on_main(whole_history, self.folder)
-        curve = (not self.data.is_sample and series(history, "val_loss")) or series(history, "loss")
-        has_fallen = curve and curve[-1][1] < curve[0][1]
-        rise = loss - (progress.start or [0, loss])[1]
-        if rise > _WORSE_THAN_START * state.objective.loss_unit and not has_fallen:
-            self.log.say(
-                f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "
-                "Use a lower --learning_rate, or none."
-            )
-        if progress.lr_cut != 1:
-            lr = self.recipe.learning_rate * progress.lr_cut
-            self.log.say(f"warning: the run got through only with its peak learning rate lowered to {lr:.2g}")
+        self._warn_of_a_poor_result(loss)
 
-        state.safe_to_save, step = False, self.step
-        overfitted = progress.validated == step and progress.best_step not in (None, step)
-        if state.objective.keep_best and overfitted and not self.data.is_sample:
-            best = self._healthy_checkpoint(progress.best_step or 0)
-            if best and step_of(best) == progress.best_step:
-                step = checkpoints.load_checkpoint(best, state, {}).step
-                self.log.say(f"final/ is step {step}, with the best val_loss, {progress.best_val_loss:.4f}")
-        self._write_record(final_step=step)
+        self.state.safe_to_save = False  # the weights may now be an earlier step's
+        self._write_record(final_step=self._load_final_weights())
+        final = self.folder / "final"
         if on_main(final.exists):
             self.log.say(on_main(checkpoints.set_aside, final, "is damaged"))
-        checkpoints.save_final(self.folder, state)
+        checkpoints.save_final(self.folder, self.state)
         self.log.say(f"finished: {final}")
-        self.log.say(f"next: {command(*state.objective.next_command, self.folder)}")
+        self.log.say(f"next: {command(*self.state.objective.next_command, self.folder)}")
 
     def on_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT:
@@ -257,97 +244,234 @@ class Run:
         self._signal = number
 
     def after_error(self, error: Exception) -> str:
-        """Save if that is safe, and log the way to go on. Ranks can save only if all met the error."""
-        safe = self.state.safe_to_save
-        if safe and self._saved_step != self.step and (world_size() == 1 or isinstance(error, SharedError)):
+        """Save if that is safe, and log the way to go on. Returns that message."""
+        is_safe = self.state.safe_to_save
+        all_ranks_are_here = world_size() == 1 or isinstance(error, SharedError)  # saving takes them all
+        if is_safe and all_ranks_are_here and self._saved_step != self.step:
             with suppress(Exception):  # the disk may be the cause
-                self.progress.healthy = not self.progress.trouble  # the probe may be the cause too
+                self.progress.healthy = (
+                    not self.progress.strikes
+                )  # not probed: the probe may be the cause too
                 self._save()
-        message = str(error) if isinstance(error, UserError) else f"{error!r}."
+
         if isinstance(error, OSError):
             message = f"{error.filename or self.folder}: {error.strerror or error}."
-        if safe or not isinstance(error, UserError):  # else, as in a rollback, it brings its own way out
+        else:
+            message = str(error) if isinstance(error, UserError) else f"{error!r}."
+        if is_safe or not isinstance(error, UserError):  # else, as in a rollback, it brings its own way out
             saved = max(map(step_of, list_checkpoints(self.folder)), default=0)
             message += f" The run is saved at step {saved}." if saved else " No update was saved."
             message += f" Once that is mended, continue with: {self._command('--resume', '--out_dir')}"
         with suppress(OSError):
-            (self.log.note if isinstance(error, UserError | OSError) else self.log.say)(f"error: {message}")
+            if isinstance(error, UserError | OSError):  # `launch` prints these
+                self.log.note(f"error: {message}")
+            else:
+                self.log.say(f"error: {message}")
         return message
 
-    def _open_log(self) -> None:
-        config, plan, earlier = self.config, self.state.plan, self.config.record["launches"]
-        launch, diff = this_launch(config, plan)
-        config.settings = replace(config.settings, out_dir=self.folder)
+    # Steps.
+
+    def _advance(self, update: Update) -> None:
+        progress = self.progress
+        progress.step += 1
+        progress.position += self.recipe.total_batch_size
+        progress.tokens += self.recipe.update_tokens
+        progress.seconds = self._clock.seconds()
+        self.model.step = progress.step
+        nan_guard.watch(progress, update, self.state.objective.loss_unit)
+        self._follow_clock()
+        self.state.safe_to_save = self.step < self.recipe.max_steps  # the last state must be judged first
+        self._owned_folder.check()
+
+    def _follow_clock(self) -> None:
+        self._clock.set_length(self.recipe, self.progress)
+        self.state.recipe = current_recipe(self.recipe, self.progress)
+
+    def _log_events(self) -> None:
+        """Such as an update that was redone with a smaller micro-batch, which a resume should keep."""
+        while self.state.events:
+            self.log.event(self.step, *self.state.events.pop(0))
+            self._write_record(micro_batch=self.state.plan.batch_size)
+
+    def _log_update(self, update: Update, seconds: float) -> None:
+        if update.finite:
+            self.log.update(self.state, self.progress, update, seconds, self._seconds_left(seconds))
+        else:
+            figures = f"loss {update.loss:.4g}, gradient norm {update.grad_norm:.4g}"
+            self.log.event(self.step, "skip", f"skipped: {figures}; weights unchanged")
+            report = self.folder / "nonfinite.json"
+            if not on_main(report.exists):  # only the first is traced
+                line = report_nan(report, self.state, self.data.train, self.step, update.position)
+                self.log.say(f"  {line}")
+        if self._clock.updates == 1:
+            device = self.state.plan.device
+            whose = "this process" if device.type == "cpu" else "tensors"
+            self.log.say(f"measured peak: {in_gib(peak_memory(device))}, for {whose}")
+
+    def _seconds_left(self, last_update: float) -> float:
+        by_length = (self.recipe.max_steps - self.step) * (self._clock.pace or last_update)
+        by_budget = (self.progress.deadline or math.inf) - self.progress.seconds
+        return max(0, min(by_length, by_budget))
+
+    def _is_due(self, interval: int) -> bool:
+        return self.step % interval == 0 or self.step == self.recipe.max_steps
+
+    # Starting.
+
+    def _record_launch(self) -> None:
+        config = self.config
+        plan = self.state.plan
+        earlier = config.record["launches"]
+        launch, diff = this_launch(config.settings, plan)
         self._write_record(launches=[*earlier, launch], micro_batch=plan.batch_size, diverged=False)
         if diff:
             on_main((self.folder / f"code_{launch['code']}.diff").write_bytes, diff)
-        if history := on_main(parents_history, self.folder, record_of(config)):
-            on_main((self.folder / EARLIER_METRICS).write_text, "\n".join([*map(json.dumps, history), ""]))
-        lines = [f"{launch['time']} {launch['command']}", *self.data.summary, *plan.summary]
-        if earlier and (code := earlier[-1].get("code", launch["code"])) != launch["code"]:
-            lines.append(f"the code has changed since the last launch, from {code} to {launch['code']}")
+        if history := on_main(parents_history, self.folder, self._whole_record()):
+            text = "".join(json.dumps(line) + "\n" for line in history)
+            on_main((self.folder / EARLIER_METRICS).write_text, text)
+
+        lines = [f"{launch['time']} {launch['command']}", *self.data.summary, *config.notes, *plan.summary]
+        earlier_code = earlier[-1].get("code") if earlier else None
+        if earlier_code not in (None, launch["code"]):
+            lines.append(
+                f"the code has changed since the last launch, from {earlier_code} to {launch['code']}"
+            )
         length = f"{'about ' if self.recipe.most_steps else ''}{self.recipe.max_steps:,} steps"
         lines.append(f"run: {self.folder}, {length}, peak learning rate {self.recipe.learning_rate:g}")
-        for line in (*lines, *describe_optimizers(self.model, self.optimizers)):
+        lines += describe_optimizers(self.model, self.optimizers)
+        for line in lines:
             self.log.say(line)
-        self.log.connect(config)
+        self.log.connect(self._whole_record())
+
+    def _load_parent(self, checkpoint: Path) -> None:
+        """Its weights, optimizer state and step carry over. The NaN guard starts anew."""
+        parent = checkpoints.load_checkpoint(checkpoint, self.state, self._stateful)
+        self.progress = Progress(
+            step=parent.step,
+            position=self.config.record["first_position"],
+            tokens=parent.tokens,
+            seconds=parent.seconds,
+            last_healthy_step=parent.step,
+        )
+        self.model.step = parent.step
+
+    def _start_clock(self, is_first: bool) -> None:
+        progress = self.progress
+        if is_first and self.config.settings.hours:
+            progress.deadline = progress.seconds + 3600 * self.config.settings.hours
+        logged = [line.get("seconds", 0) for line in read_metrics(self.folder)]
+        self._clock.zero -= max([progress.seconds, *logged])  # updates that a kill lost took time too
+
+    # The record and the checkpoints.
+
+    def _whole_record(self) -> Record:
+        """With the settings as decided: what the run has chosen stands in for flags that were left out."""
+        settings = as_json(self.config.settings) | as_json(self.recipe) | self._intervals._asdict()
+        settings["out_dir"] = str(self.folder)
+        return {"format_version": FORMAT_VERSION, **self._record, "settings": settings}
 
     def _write_record(self, **changes: Any) -> None:
-        self.config.record |= changes
-        on_main(self._held.check)
-        on_main(write_json, self.folder / "settings.json", record_of(self.config))
-
-    def _due(self, interval: int) -> bool:
-        return self.step % interval == 0 or self.step == self.recipe.max_steps
+        self._record |= changes
+        on_main(self._owned_folder.check)
+        on_main(write_json, self.folder / "settings.json", self._whole_record())
 
     def _save(self) -> None:
+        progress = self.progress
         self._write_record()  # under --hours the length has changed
-        self.progress.seconds = self._clock.seconds()
+        progress.seconds = self._clock.seconds()
         try:
-            checkpoints.save_checkpoint(self.folder, self.state, self._stateful, self.progress)
-            self._saved_step = self.step
+            checkpoints.save_checkpoint(
+                self.folder, self.state, self._stateful, progress, self._whole_record()
+            )
         except NonFiniteError as error:  # the next updates will be skipped, and the run rolled back
             self.log.say(f"warning: step {self.step}: {error}")
+        else:
+            self._saved_step = self.step
+            needed = (progress.best_step, progress.last_healthy_step, self.recipe.decay_start)
+            on_main(checkpoints.prune, self.folder, needed)
         self._saved_at = self._clock.seconds()
 
     def _load(self, checkpoint: Path) -> None:
         self.progress = checkpoints.load_checkpoint(checkpoint, self.state, self._stateful)
-        self.progress.tokens = self.progress.tokens or self.step * self.config.update_tokens
-        self.model.step = self._saved_step = self.step
+        self.state.recipe = current_recipe(self.recipe, self.progress)
+        self.model.step = self.step
+        self._saved_step = self.step
 
     def _healthy_checkpoint(self, up_to: int) -> Path | None:
-        on_main(self._held.check)
+        on_main(self._owned_folder.check)
         return on_main(checkpoints.healthy_checkpoint, self.folder, self.config.record["id"], up_to)
 
     def _roll_back(self, cause: str) -> None:
-        self.state.safe_to_save, failed = False, self.progress
+        self.state.safe_to_save = False
+        failed = self.progress
         healthy = self._healthy_checkpoint(failed.last_healthy_step)
-        if (verdict := nan_guard.out_of_tries(self.state, failed, cause)) or not healthy:
+        verdict = nan_guard.out_of_tries(self.state, failed, cause)
+        if verdict or not healthy:
             self.log.draw()
             self._write_record(diverged=True)
             raise UserError(verdict or f"{cause}, and no healthy checkpoint is left. Start a new run.")
-        for folder in on_main(list_checkpoints, self.folder)[::-1]:  # killed midway, the run gets here again
-            if step_of(folder) > step_of(healthy):
-                on_main(remove_folder, folder)
+
+        # The newest first: killed midway, the run resumes from one that is left, and gets here again.
+        for checkpoint in reversed(on_main(list_checkpoints, self.folder)):
+            if step_of(checkpoint) > step_of(healthy):
+                on_main(remove_folder, checkpoint)
         self._load(healthy)
         self.progress = nan_guard.after_rollback(self.progress, failed)
-        self._clock.aim(self.recipe, self.progress)
+        self._follow_clock()
+
         message = f"{cause}; rolled back to step {self.step}, and going on from sequence {self.position:,}"
         if self.lr_cut != failed.lr_cut:
             lr = self.recipe.learning_rate * self.lr_cut
             message += f", with the peak learning rate lowered to {lr:.2g}"
         self.log.event(failed.step, "rollback", message, to_step=self.step)
-        self._clock.lap()
+        self._clock.lap()  # so that the next update is not timed with this
+
+    # Ending.
+
+    def _warn_of_a_poor_result(self, probe_loss: float) -> None:
+        history = on_main(whole_history, self.folder)
+        curve = series(history, "val_loss")
+        if self.data.is_sample or not curve:  # the sample is learnt by heart, so its val_loss rises
+            curve = series(history, "loss")
+        losses = [loss for _, loss in curve]
+        has_fallen = losses and losses[-1] < losses[0]
+        assert self.progress.start
+        rise = probe_loss - self.progress.start.loss  # on a few sequences, so the curve must agree
+        if rise > _WORSE_THAN_START * self.state.objective.loss_unit and not has_fallen:
+            self.log.say(
+                f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "
+                "Use a lower --learning_rate, or none."
+            )
+        if self.lr_cut != 1:
+            lr = self.recipe.learning_rate * self.lr_cut
+            self.log.say(f"warning: the run got through only with its peak learning rate lowered to {lr:.2g}")
+
+    def _load_final_weights(self) -> int:
+        """Those of the best validation, if the script asks for that. Returns their step."""
+        progress = self.progress
+        wants_best = self.state.objective.keep_best and not self.data.is_sample
+        last_is_worse = progress.validated == self.step and progress.best_step != self.step
+        if not (wants_best and last_is_worse) or progress.best_step is None:
+            return self.step
+        best = self._healthy_checkpoint(progress.best_step)
+        if not best or step_of(best) != progress.best_step:
+            return self.step
+        checkpoints.load_checkpoint(best, self.state, {})
+        self.log.say(
+            f"final/ is step {progress.best_step}, with the best val_loss, {progress.best_val_loss:.4f}"
+        )
+        return progress.best_step
 
     def _stop(self) -> None:
         self.log.say(f"stopped, and saved at step {self._saved_step}.")
-        if (branch := self._healthy_checkpoint(self.recipe.decay_start)) and (start := step_of(branch)):
-            end = math.ceil(1.25 * start)
-            if end - start < self.recipe.max_steps - self.step:  # else finishing is as quick
-                wrap_up = f"{self._command('--continue_from')} --max_steps {end}"
-                self.log.say(f"To wrap it up from step {start}, with a short decay:\n  {wrap_up}")
+        before_decay = self._healthy_checkpoint(self.recipe.decay_start)
+        start = step_of(before_decay) if before_decay else 0
+        end = math.ceil(1.25 * start)
+        if 0 < end - start < self.recipe.max_steps - self.step:  # else finishing is as quick
+            wrap_up = f"{self._command('--continue_from')} --max_steps {end}"
+            self.log.say(f"To wrap it up from step {start}, with a short decay:\n  {wrap_up}")
         self.log.say(f"Continue with:\n  {self._command('--resume', '--out_dir')}")
-        raise Stopped(128 + (self._signal or signal.SIGTERM))
+        raise Stopped(128 + (self._signal or signal.SIGTERM))  # another rank may have had the signal
 
     def _command(self, *flags: str) -> str:
         """This script, as it was launched, with these flags before the run's folder."""

@@ -50,12 +50,14 @@ def refuse_if_live(folder: Path) -> None:
 
 
 def _new_folder(parent: Path) -> Path:
+    """Named for the time, and numbered if another launch has taken that second."""
     now = time.strftime("%Y%m%d-%H%M%S")
-    for name in itertools.chain([now], (f"{now}-{number}" for number in itertools.count(2))):
+    for number in itertools.count(1):
+        folder = parent / (now if number == 1 else f"{now}-{number}")
         with suppress(FileExistsError):
-            (parent / name).mkdir(parents=True)
+            folder.mkdir(parents=True)
             break
-    return parent / name
+    return folder
 
 
 def _adopt(folder: Path) -> Path:

@@ -28,15 +28,11 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, Tensor):
-            name = path if path not in tensors else f"{path}:{len(tensors)}"
+            name = path if path not in tensors else f"{path}:{len(tensors)}"  # keys 1 and "1" share a path
             tensors[name] = value
-            # The layout too, as a matrix product may round differently in another.
-            strides = value.stride()
-            order = sorted(range(value.ndim), key=lambda dim: -strides[dim])
-            dtype = str(value.dtype).removeprefix("torch.")
-            return {"tensor": name, "shape": value.shape, "order": order, "dtype": dtype, "cpu": value.is_cpu}
+            return {"tensor": name, **_describe(value)}
         prefix = f"{path}:" if path else ""
-        if isinstance(value, dict):
+        if isinstance(value, dict):  # as pairs, since JSON's keys are all strings
             return {"dict": [[outline(key, ""), outline(value[key], f"{prefix}{key}")] for key in value]}
         if isinstance(value, deque):
             return {"deque": outline(list(value), path), "maxlen": value.maxlen}
@@ -51,6 +47,29 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
     return outline(state, ""), tensors
 
 
+def _describe(tensor: Tensor) -> dict[str, Any]:
+    """With the order of its dimensions in memory, as a matrix product may round differently in another."""
+    strides = tensor.stride()
+    return {
+        "shape": tensor.shape,
+        "order": sorted(range(tensor.ndim), key=lambda dim: -strides[dim]),
+        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "cpu": tensor.is_cpu,
+    }
+
+
+def _tensor_for(described: dict[str, Any], existing: Tensor | None, device: torch.device) -> Tensor:
+    """To read a stored tensor into: the existing one if that fits, so that resuming takes no more memory."""
+    shape = tuple(described["shape"])
+    dtype = getattr(torch, described["dtype"])
+    if existing is not None and existing.shape == shape and existing.dtype == dtype:
+        return existing
+    is_step_count = described["cpu"] and not shape  # torch's optimizers keep that on the CPU
+    return torch.empty_permuted(
+        shape, described["order"], dtype=dtype, device="cpu" if is_step_count else device
+    )
+
+
 def read_state(folder: Path, stem: str, present: Any, device: torch.device) -> Any:
     """What was saved of `present`. Its tensors are filled in place, where they are of the right kind."""
     outline, existing = flatten(present)
@@ -62,13 +81,9 @@ def read_state(folder: Path, stem: str, present: Any, device: torch.device) -> A
         if not isinstance(node, dict):
             return node
         if "tensor" in node:
-            shape, dtype = tuple(node["shape"]), getattr(torch, node["dtype"])
-            tensor = existing.get(node["tensor"])
-            if tensor is None or (tensor.shape, tensor.dtype) != (shape, dtype):
-                tensor = torch.empty_permuted(shape, node["order"], dtype=dtype, device=device)
-                tensor = tensor.cpu() if node["cpu"] and tensor.ndim == 0 else tensor  # a count of steps
-            targets[node["tensor"]] = tensor
-            return tensor
+            name = node["tensor"]
+            targets[name] = _tensor_for(node, existing.get(name), device)
+            return targets[name]
         if "dict" in node:
             return {rebuild(key): rebuild(item) for key, item in node["dict"]}
         if "deque" in node:
@@ -104,8 +119,10 @@ class OptimizerStates:
             # torch has cast each tensor to its weight's dtype, which would spoil an integer or 16-bit state.
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for index, weight in enumerate(weights):
-                for key in optimizer.state.get(weight, {}).keys() & state["state"].get(index, {}).keys():
-                    optimizer.state[weight][key] = state["state"][index][key]
+                loaded = optimizer.state.get(weight, {})
+                stored = state["state"].get(index, {})
+                for key in loaded.keys() & stored.keys():
+                    loaded[key] = stored[key]
 
 
 def _changed(group: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:

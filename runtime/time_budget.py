@@ -1,11 +1,11 @@
-"""A run's clock, which under --hours aims the run's length."""
+"""A run's clock, which under --hours sets the run's length."""
 
 import math
 import time
 
-from runtime.checkpoints import Progress
-from training.config import Recipe
+from runtime.progress import Progress, current_recipe
 from training.distributed import all_gather
+from training.recipe import Recipe
 
 
 class Clock:
@@ -21,7 +21,8 @@ class Clock:
         return time.monotonic() - self.zero
 
     def lap(self) -> float:
-        began, self._lap_began = self._lap_began, time.monotonic()
+        began = self._lap_began
+        self._lap_began = time.monotonic()
         return max(self._lap_began - began, 1e-6)
 
     def end_update(self) -> float:
@@ -33,14 +34,19 @@ class Clock:
         self.updates += 1
         return seconds
 
-    def aim(self, recipe: Recipe, progress: Progress) -> None:
-        """Give the recipe the length that ends on time. Once its decay has begun, that keeps its start."""
-        step, start = progress.step, recipe.decay_start
+    def set_length(self, recipe: Recipe, progress: Progress) -> None:
+        """Give `progress` the length that ends on time. Once the decay has begun, that keeps its start."""
+        recipe = current_recipe(recipe, progress)
+        step = progress.step
         if not (recipe.most_steps and progress.deadline) or step >= recipe.max_steps:
             return
         ending = 1.5 * progress.stop_seconds  # the last stop also writes final/
         left = progress.deadline - self.seconds() - ending
         steps = step + math.floor(left / self.pace) if self.pace else max(step + 2, recipe.max_steps)
         # The update that ends the run must be the last of its decay, so it cannot be one that has been made.
-        steps = recipe.max_steps = all_gather(min(recipe.most_steps, max(step + 1, steps)))[0]
-        recipe.decay_ratio = 1 - start / steps if step > start else min(recipe.decay_ratio, 1 - step / steps)
+        steps = all_gather(min(recipe.most_steps, max(step + 1, steps)))[0]
+        progress.max_steps = steps
+        if step > recipe.decay_start:
+            progress.decay_ratio = 1 - recipe.decay_start / steps
+        else:
+            progress.decay_ratio = min(recipe.decay_ratio, 1 - step / steps)

@@ -13,22 +13,23 @@ from model import Llama
 from saved_models.config_json import foreign_parts
 from saved_models.tensors import NamedTensors, stored_buffers
 from saved_models.weights import read_weights
-from training.config import Objective, Plan, RunConfig, TrainState
+from training.config import Objective, Plan, TrainConfig
 from training.devices import autocast
 from training.distributed import broadcast, copy_into, on_main, world_size
 from training.init import allocate, generator, starting_values, without_weights
 from training.int8 import use_int8
 from training.lora import add_lora, check_end_token, find_adapters, initial_adapter, quantized
 from training.loss import fused_gradient
+from training.state import TrainState
 
 _FIRST_LOSS_SCALE = 2.0**16
 
 
-def empty_model(config: RunConfig, plan: Plan) -> Llama:
+def empty_model(config: TrainConfig, plan: Plan) -> Llama:
     """Its weights have shapes, and no memory."""
 
     def build() -> Llama:
-        model = Llama(config.shape)
+        model = Llama(config.trained_shape)
         model.autocast_dtype = plan.dtype
         model.model.recompute, model.model.varlen = plan.recompute, plan.varlen
         if plan.int8:
@@ -40,7 +41,7 @@ def empty_model(config: RunConfig, plan: Plan) -> Llama:
     return without_weights(build, config.settings.seed)
 
 
-def build_model(config: RunConfig, plan: Plan) -> Llama:
+def build_model(config: TrainConfig, plan: Plan) -> Llama:
     """At its starting weights. Those that a checkpoint is about to replace are left without values."""
     if plan.device.type == "cuda":
         torch.cuda.set_device(plan.device)
@@ -56,7 +57,7 @@ def build_model(config: RunConfig, plan: Plan) -> Llama:
     return model
 
 
-def give_starting_weights(model: Llama, config: RunConfig) -> None:
+def give_starting_weights(model: Llama, config: TrainConfig) -> None:
     """They are the same for any device and number of ranks."""
     seed = config.settings.seed
     tensors = dict[str, Tensor](model.named_parameters()) | stored_buffers(model)
@@ -66,8 +67,8 @@ def give_starting_weights(model: Llama, config: RunConfig) -> None:
         load_weights(model, read_weights(config.checked_source()), config.source)
         return
     values: dict[str, Tensor] = {}  # on rank 0 alone: a machine need hold only one whole model
-    small_embeddings = config.recipe.embedding_factor is None
-    on_main(lambda: values.update(starting_values(config.shape, seed, small_embeddings)))
+    small_embeddings = config.recipe.starting_weights == "plain"
+    on_main(lambda: values.update(starting_values(config.trained_shape, seed, small_embeddings)))
     values.update(list(quantized(model, values.items())))
     for name, tensor in tensors.items():
         value = values.pop(name).detach() if values else torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -96,11 +97,15 @@ def load_weights(model: Llama, tensors: NamedTensors, source: Path) -> None:
 
 
 def train_state(
-    config: RunConfig, plan: Plan, objective: Objective, model: Llama, optimizers: list[torch.optim.Optimizer]
+    config: TrainConfig,
+    plan: Plan,
+    objective: Objective,
+    model: Llama,
+    optimizers: list[torch.optim.Optimizer],
 ) -> TrainState:
     """Make the model ready for updates: wrapped for DDP, and compiled."""
     forward = _replicated(model) if world_size() > 1 and not plan.sharded else model
-    state = TrainState(config, plan, objective, model, forward, optimizers)
+    state = TrainState(config, config.recipe, plan, objective, model, forward, optimizers)
     if plan.dtype == torch.float16:
         state.loss_scale = _FIRST_LOSS_SCALE
     if plan.compile and _compiler_works(plan.device):

@@ -1,8 +1,7 @@
-"""What a run is (Recipe, RunConfig), how it is computed (Plan), and what its updates work on (TrainState)."""
+"""What a model is trained from (TrainConfig), how that is computed (Plan), and to what end (Objective)."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,68 +9,38 @@ import torch
 from torch import Tensor
 
 from cli import UserError
-from model import Llama, ModelConfig
+from model import ModelConfig
 from saved_models.locate import step_of
 from saved_models.weights import is_same_model
 from tokenizer.base import Tokenizer
 from training.loss import cross_entropy
+from training.recipe import Recipe
 
 ForwardBackward = Callable[[Any, Any, float], dict[str, Tensor]]  # of the model, a micro-batch and a scale
-BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
-_UNDECIDED: Any = None
+_LEFT_TO_THE_SCRIPT: Any = None
 
 
 @dataclass
-class Recipe:
-    """The hyperparameters. These defaults are those of a stored run that names none, and never change."""
-
-    max_seq_len: int
-    total_batch_size: int
-    max_steps: int
-    optimizer: str
-    learning_rate: float
-    adamw_factor: float = 1.0  # AdamW's learning rate over Muon's
-    weight_decay: float = 0.1
-    warmup_ratio: float = 0.02
-    decay_ratio: float = 0.5
-    grad_clip: float = 1.0
-    beta1: float | None = None
-    beta2: float = 0.95
-    embedding_factor: float | None = None  # the learning rate of embeddings that start large, over Muon's
-    adamw_beta1: float | None = None  # where it is not Muon's momentum
-    most_steps: int | None = None  # under --hours the clock moves max_steps, as far as this
-
-    @property
-    def momentum(self) -> float:
-        """Remembers about a fortieth of the run: in a short one, old gradients are soon out of date."""
-        if self.beta1 is not None:
-            return self.beta1
-        return min(0.95 if self.optimizer == "muon" else 0.9, max(0.75, 1 - 40 / self.max_steps))
-
-    @property
-    def decay_start(self) -> int:
-        """The updates made before the learning rate begins to fall."""
-        return math.floor(round(self.max_steps * (1 - self.decay_ratio), 6))
-
-
-@dataclass
-class RunConfig:
-    """All that decides the result. `load_config` gives what is known, and the script adds the rest."""
+class TrainConfig:
+    """All that decides the result. `load_config` gives what is on the disk, and `main` chooses the rest."""
 
     settings: Any  # the script's flags, over those of the run that is resumed or continued
-    shape: ModelConfig = _UNDECIDED
-    recipe: Recipe = _UNDECIDED
-    tokenizer: Tokenizer = _UNDECIDED
-    source: Path | None = None  # the weights that the run starts from; random ones if None
+    shape: ModelConfig = _LEFT_TO_THE_SCRIPT
+    recipe: Recipe = _LEFT_TO_THE_SCRIPT
+    tokenizer: Tokenizer = _LEFT_TO_THE_SCRIPT
+    source: Path | None = None  # the model that the run starts from; random weights if None
+    source_fingerprint: str | None = None  # of its weights, when the run began
     checkpoint: Path | None = None  # what this launch goes on from: the run's own, or its parent's
-    record: dict[str, Any] = field(default_factory=dict)  # what else settings.json holds
-    sequences_per_row: int = 1  # of the data; a row of preference pairs has two
-    started: float = 0.0  # the time.monotonic() at which this launch began
-    finished: bool = False
+
+    @property
+    def trained_shape(self) -> ModelConfig:
+        """`shape`, with its context lengthened if the run's sequences are longer."""
+        context = max(self.shape.max_position_embeddings, self.recipe.max_seq_len)
+        return replace(self.shape, max_position_embeddings=context)
 
     @property
     def lora_rank(self) -> int | None:
-        return getattr(self.settings, "lora_rank", None)
+        return getattr(self.settings, "lora_rank", None)  # pretrain.py has no such flag
 
     @property
     def parent(self) -> Path | None:
@@ -82,25 +51,17 @@ class RunConfig:
     def first_step(self) -> int:
         return step_of(self.parent) if self.parent else 0
 
-    @property
-    def row_tokens(self) -> int:
-        return self.sequences_per_row * self.recipe.max_seq_len
-
-    @property
-    def update_tokens(self) -> int:
-        return self.recipe.total_batch_size * self.row_tokens
-
-    def checked_source(self) -> Path:
-        """For reading the starting weights, where another model may lie by now."""
-        assert self.source
-        expected = self.record.get("identity", {}).get("weights")
-        if expected and not is_same_model(self.source, expected):
-            fault = "holds other weights" if self.source.exists() else "is gone"
+    def checked_source(self, copy: Path | None = None) -> Path:
+        """`source` or a `copy` of it, to read weights from: another model may lie there by now."""
+        source = copy or self.source
+        assert source
+        if self.source_fingerprint and not is_same_model(source, self.source_fingerprint):
+            fault = "holds other weights" if source.exists() else "is gone"
             raise UserError(
-                f"this run needs the model that it started from, and {self.source} {fault}. "
+                f"this run needs the model that it started from, and {source} {fault}. "
                 "Put that back, or name its new place with --init_from."
             )
-        return self.source
+        return source
 
 
 @dataclass(frozen=True)
@@ -108,7 +69,7 @@ class Plan:
     """How it is computed. This decides speed and memory, and changes the result only by rounding."""
 
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # of mixed precision (AMP)
     batch_size: int  # the micro-batch
     recompute: bool = False  # gradient checkpointing
     compile: bool = False
@@ -127,19 +88,4 @@ class Objective:
     evaluate: Callable[[Any, Any], dict[str, Tensor]] = cross_entropy  # the sums of a held-out micro-batch
     loss_unit: float = 1.0  # multiplies the NaN guard's margins, for a loss on another scale
     keep_best: bool = False  # final/ is the best validated model, and not the last
-    next_command: tuple[str, str] = ("chat", "--model")  # the script to suggest at the end, and its flag
-
-
-@dataclass
-class TrainState:
-    config: RunConfig
-    plan: Plan
-    objective: Objective
-    model: Llama
-    forward: Any  # the model, or its DDP wrapper
-    optimizers: list[torch.optim.Optimizer]
-    loss_scale: float = 1.0  # at least 2 in fp16, and 1 in any other precision
-    steady_updates: int = 0  # since the loss scale last changed
-    loss_kernel: Callable[..., Tensor] | None = None  # set while the layers and the loss run compiled
-    events: list[tuple[str, str]] = field(default_factory=list)  # passes that were redone, and why
-    safe_to_save: bool = False  # whether weights, optimizer state and the count of steps agree
+    next_command: tuple[str, ...] = ("chat", "--model")  # suggested at the end, before the run's folder

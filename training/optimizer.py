@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cli import UserError
-from training.config import Recipe
 from training.distributed import broadcast, full_tensor, local, own_rows, rank, world_size
+from training.recipe import Recipe
 
 Weights = dict[str, nn.Parameter]
 BATCH_ELEMENTS = 70_000_000  # in one batch of matrices; bounds Muon's temporaries to about 0.6 GiB in bf16
@@ -46,7 +46,7 @@ class _Muon(Optimizer):
     """
 
     def __init__(self, matrices: list[nn.Parameter], recipe: Recipe, dtype: torch.dtype) -> None:
-        options = {"momentum": recipe.momentum, "weight_decay": recipe.weight_decay}
+        options = {"momentum": recipe.beta1, "weight_decay": recipe.weight_decay}
         super().__init__(matrices, {"lr": 0.0, "factor": 1.0, **options})
         self._dtype = dtype
         for matrix in matrices:
@@ -104,7 +104,7 @@ def _adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimiz
         members = [weight for weight in rest.values() if (weight.ndim > 1) == decays]
         decay = recipe.weight_decay if decays else 0.0
         groups.append({"params": members, "factor": recipe.adamw_factor, "weight_decay": decay})
-    adamw = torch.optim.AdamW(groups, betas=(recipe.adamw_beta1 or recipe.momentum, recipe.beta2), fused=True)
+    adamw = torch.optim.AdamW(groups, betas=(recipe.adamw_beta1 or recipe.beta1, recipe.beta2), fused=True)
     for weight in weights.values():
         means = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
         adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **means}

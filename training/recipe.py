@@ -1,27 +1,69 @@
-"""The default hyperparameters and sizes, and the learning-rate schedule. docs/one-card.md has the rules."""
+"""A run's hyperparameters, their defaults, and the learning-rate schedule. docs/one-card.md has the rules.
+
+A flag that is typed overrides each default. A run records its recipe, so an edit here changes only new runs.
+"""
 
 import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from cli import UserError
 from corpus.rows import Data
-from model import PRESETS, ModelConfig
-from training.config import BUILT_IN_OPTIMIZERS, Recipe, RunConfig
-from training.hardware import tokens_per_second
+from model import ModelConfig
 from training.settings import MAX_STEPS, TrainSettings
 
-# The defaults of new runs.
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.1  # on matrices; none on norms. Pretraining with Muon has a rule of its own.
 WARMUP_RATIO = 0.02
-DECAY_RATIO = 0.5
-_TOKENS_PER_WEIGHT = 4  # the least text for which a larger preset is chosen
-# By hidden size, in full and with LoRA: ours at toy size, then SmolLM2-135M's and Zephyr-7B's.
-# SmolLM2 has no LoRA recipe, so that one is ten times its full one, as Zephyr's is.
-_DPO_LRS = {False: {128: 6e-4, 576: 1e-6, 4096: 5e-7}, True: {128: 2e-3, 576: 1e-5, 4096: 5e-6}}
+DECAY_RATIO = 0.5  # no more, as --continue_from needs a level stretch to go on from
+BETA2 = 0.95
+BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
+
+_TUNED_HIDDEN_SIZE = 128  # the rules were tuned at this size, and scale from it to larger ones
+_LONGEST_DEFAULT_SEQUENCE = 2048
+# By hidden size: ours at toy size, then SmolLM2-135M's and Zephyr-7B's.
+_DPO_LRS = {128: 6e-4, 576: 1e-6, 4096: 5e-7}
+_DPO_LORA_LRS = {128: 2e-3, 576: 1e-5, 4096: 5e-6}  # SmolLM2 has none: ten times the above, as Zephyr's is
+_FLAGS = ("learning_rate", "weight_decay", "warmup_ratio", "decay_ratio", "grad_clip", "beta1", "beta2")
+
+
+@dataclass(kw_only=True)
+class Recipe:
+    """The hyperparameters. It has no defaults: the functions below choose each value."""
+
+    max_seq_len: int
+    sequences_per_row: int  # of the data: one, or two in a row of preference pairs
+    total_batch_size: int  # rows in an update, over all micro-batches and ranks
+    max_steps: int
+    most_steps: int | None  # under --hours the clock moves the run's length, as far as this
+    optimizer: str
+    learning_rate: float  # the peak
+    warmup_ratio: float
+    decay_ratio: float
+    weight_decay: float
+    grad_clip: float
+    beta1: float  # momentum
+    beta2: float
+    starting_weights: Literal["plain", "tuned"]  # of a new model: see `initial_weight` in model.py
+    embedding_factor: float | None  # the learning rate of embeddings that start large, over the run's
+    adamw_factor: float  # the learning rate of AdamW's other weights, over the run's
+    adamw_beta1: float | None  # where it is not `beta1`
+
+    @property
+    def row_tokens(self) -> int:
+        return self.sequences_per_row * self.max_seq_len
+
+    @property
+    def update_tokens(self) -> int:
+        return self.total_batch_size * self.row_tokens
+
+    @property
+    def decay_start(self) -> int:
+        """The updates made before the learning rate begins to fall."""
+        return math.floor(round(self.max_steps * (1 - self.decay_ratio), 6))  # 2.9999999 is 3
 
 
 def warmup_stable_decay(step: int, recipe: Recipe) -> float:
@@ -31,110 +73,174 @@ def warmup_stable_decay(step: int, recipe: Recipe) -> float:
     return recipe.learning_rate * min(rising, 1.0, falling)
 
 
-def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data) -> Recipe:
-    """For a model that starts from random weights."""
-    recipe = _sized_recipe(settings, shape, data, batch_tokens=lambda tokens: tokens ** (2 / 3) / 10)
-    tokens = recipe.max_steps * recipe.total_batch_size * recipe.max_seq_len
-    muon = recipe.optimizer == "muon"
+def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data, speed: float = math.inf) -> Recipe:
+    """For a model that starts from random weights. `speed`, in tokens a second, counts only under --hours."""
+    recipe = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: tokens ** (2 / 3) / 10)
+    tokens = recipe.max_steps * recipe.update_tokens
+    is_muon = recipe.optimizer == "muon"
+
+    # A longer run takes a lower learning rate. Runs too short to train the model all take the same one.
+    length_factor = (1e8 / max(tokens, 1e6, layer_parameters(shape))) ** 0.125
     # The root of the hidden size keeps the spectral norm of Muon's step the same at any size.
-    lr = 7e-3 * _narrowness(shape) ** 0.5 * (1e8 / max(tokens, 1e6, layer_parameters(shape))) ** 0.125
-    recipe.learning_rate = _rounded(lr if muon else lr / 3)
-    if (updates := shape.hidden_size // 128) > max(1, WARMUP_RATIO * recipe.max_steps):
-        # AdamW's first steps move the logits in proportion to the hidden size, however short the run.
-        recipe.warmup_ratio = min(1.0, updates / recipe.max_steps)
-    if muon:  # what counts is learning rate x weight decay x updates, which is 4 to 16 in published runs
-        recipe.weight_decay = _rounded(min(8, tokens**0.5 / 4000) / (lr * recipe.max_steps))
+    lr = 7e-3 / _size_ratio(shape) ** 0.5 * length_factor
+    recipe = replace(recipe, learning_rate=_rounded(lr if is_muon else lr / 3))
+
+    # AdamW's first steps move the logits in proportion to the hidden size, however short the run.
+    least_warmup = shape.hidden_size // _TUNED_HIDDEN_SIZE  # updates
+    if least_warmup > max(1, WARMUP_RATIO * recipe.max_steps):
+        recipe = replace(recipe, warmup_ratio=min(1.0, least_warmup / recipe.max_steps))
+
+    if is_muon:  # what counts is learning rate x weight decay x updates, which is 4 to 16 in published runs
+        total_decay = min(8, tokens**0.5 / 4000)
+        recipe = replace(recipe, weight_decay=_rounded(total_decay / (lr * recipe.max_steps)))
 
     # The tuned starting weights need learning rates of their own, which a fork's optimizer is not given.
-    built_in = recipe.optimizer in BUILT_IN_OPTIMIZERS
-    tuned = settings.weight_init == "tuned" or (settings.weight_init == "auto" and built_in)
-    if tuned and not shape.tie_word_embeddings:  # the embeddings' learning rate is then the same at any size
-        recipe.embedding_factor = 2.5 * shape.hidden_size**0.5
-    if tuned and muon and shape.tie_word_embeddings:  # small embeddings must move faster to keep up with Muon
-        recipe.adamw_factor = 4.0
-    elif tuned and muon:
-        recipe.adamw_factor = _rounded(_narrowness(shape) ** (-1 / 3))
-        recipe.adamw_beta1, recipe.beta2 = 0.8, 0.99  # a rare token has a gradient only now and then
-    return replace(recipe, **_typed(settings))
+    is_built_in = recipe.optimizer in BUILT_IN_OPTIMIZERS
+    if settings.weight_init == "tuned" or (settings.weight_init == "auto" and is_built_in):
+        recipe = _with_tuned_start(recipe, shape)
+    return _with_flags(recipe, settings)
 
 
-def tuning_recipe(settings: TrainSettings, shape: ModelConfig, data: Data, lr: float | None = None) -> Recipe:
+def _with_tuned_start(recipe: Recipe, shape: ModelConfig) -> Recipe:
+    """Large embeddings, and a learning rate to suit each kind of weight."""
+    is_muon = recipe.optimizer == "muon"
+    if shape.tie_word_embeddings:
+        # As the output layer, they must start small. They then have to move faster to keep up with Muon.
+        return replace(recipe, adamw_factor=4.0) if is_muon else recipe
+    embedding_factor = 2.5 * shape.hidden_size**0.5  # which makes their learning rate the same at any size
+    recipe = replace(recipe, starting_weights="tuned", embedding_factor=embedding_factor)
+    if not is_muon:
+        return recipe
+    # A rare token has a gradient only now and then: little momentum, and a long memory of its size.
+    return replace(recipe, adamw_factor=_rounded(_size_ratio(shape) ** (1 / 3)), adamw_beta1=0.8, beta2=0.99)
+
+
+def tuning_recipe(
+    settings: TrainSettings, shape: ModelConfig, data: Data, lr: float | None = None, speed: float = math.inf
+) -> Recipe:
     """For a model that has been trained already. `lr` is the script's own default."""
-    recipe = _sized_recipe(settings, shape, data, batch_tokens=lambda tokens: 2 * tokens**0.5)
-    narrowness, lora = _narrowness(shape), getattr(settings, "lora_rank", None)
-    recipe.learning_rate = _rounded(lr or (2e-2 * narrowness**1.25 if lora else 6e-3 * narrowness**1.6))
-    return replace(recipe, **_typed(settings))
+    recipe = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: 2 * tokens**0.5)
+    if getattr(settings, "lora_rank", None):
+        usual_lr = 2e-2 / _size_ratio(shape) ** 1.25
+    else:
+        usual_lr = 6e-3 / _size_ratio(shape) ** 1.6
+    return _with_flags(replace(recipe, learning_rate=_rounded(lr or usual_lr)), settings)
 
 
 def dpo_learning_rate(shape: ModelConfig, lora: bool) -> float:
-    """Far below SFT's: nothing in DPO's loss keeps the answers likely."""
-    sizes, lrs = zip(*_DPO_LRS[lora].items(), strict=True)
-    return float(np.exp(np.interp(np.log(shape.hidden_size), np.log(sizes), np.log(lrs))))
+    """Far below SFT's: nothing in DPO's loss keeps the answers likely. Interpolated on a log scale."""
+    known = _DPO_LORA_LRS if lora else _DPO_LRS
+    log_sizes = np.log(list(known))
+    log_lrs = np.log(list(known.values()))
+    return float(np.exp(np.interp(np.log(shape.hidden_size), log_sizes, log_lrs)))
 
 
-def continued_recipe(config: RunConfig, data: Data, position: int) -> Recipe:
-    """That of a run at `position`, at a new length. Its warm-up stays, and the decay is ahead."""
-    settings, shape, old, step = config.settings, config.shape, config.recipe, config.first_step
-    total = settings.total_batch_size or old.total_batch_size
-    rows = len(data.train) * _epochs(settings, data) - (position if settings.epochs else 0)
-    steps = step + math.ceil(rows / total)
-    most = steps if settings.hours else None
+def continued_recipe(
+    old: Recipe, settings: TrainSettings, data: Data, step: int, position: int, speed: float
+) -> Recipe:
+    """That of a run at `step` and at `position` in the data, for a new length. The decay is still ahead."""
+    total_batch_size = settings.total_batch_size or old.total_batch_size
+    rows_left = len(data.train) * _epochs(settings, data)
+    if settings.epochs:  # these count from the start of the first run
+        rows_left -= position
+    steps_in_data = step + math.ceil(rows_left / total_batch_size)
+
     if settings.hours:
-        steps = min(steps, step + math.ceil(_rows_in_time(settings, shape, data) / total))
-    elif settings.max_steps or (position and not settings.epochs):
-        steps = settings.max_steps or old.max_steps
-    if steps <= step:
+        rows_in_time = _rows_in_time(settings, speed, old.row_tokens)
+        max_steps = step + math.ceil(min(rows_left, rows_in_time) / total_batch_size)
+    elif settings.max_steps:
+        max_steps = settings.max_steps
+    elif position and not settings.epochs:  # the same data, and no new length
+        max_steps = old.max_steps
+    else:
+        max_steps = steps_in_data
+    if max_steps <= step:
         raise UserError(
-            f"--continue_from goes on from step {step:,}, and this length ends at step {steps:,}. It counts "
-            f"from the start of the first run: try --max_steps {math.ceil(1.25 * step)}."
+            f"--continue_from goes on from step {step:,}, and this length ends at step {max_steps:,}. It "
+            f"counts from the start of the first run: try --max_steps {math.ceil(1.25 * step)}."
         )
-    recipe = replace(old, max_steps=steps, total_batch_size=total, most_steps=most)
-    recipe.warmup_ratio = min(1.0, old.warmup_ratio * old.max_steps / steps)
-    recipe.adamw_beta1 = old.adamw_beta1 if settings.beta1 in (None, old.momentum) else None
-    recipe = replace(recipe, **_typed(settings))
-    return replace(recipe, decay_ratio=min(recipe.decay_ratio, (steps - step) / steps))
+
+    recipe = replace(
+        old,
+        total_batch_size=total_batch_size,
+        max_steps=max_steps,
+        most_steps=steps_in_data if settings.hours else None,
+        warmup_ratio=min(1.0, old.warmup_ratio * old.max_steps / max_steps),  # as many updates as before
+        adamw_beta1=old.adamw_beta1 if settings.beta1 in (None, old.beta1) else None,
+    )
+    recipe = _with_flags(recipe, settings)
+    share_left = (max_steps - step) / max_steps
+    return replace(recipe, decay_ratio=min(recipe.decay_ratio, share_left))
 
 
-def _sized_recipe(settings: TrainSettings, shape: ModelConfig, data: Data, batch_tokens: Any) -> Recipe:
-    """With its batch and its length. `batch_tokens` gives the best batch for a run of so many tokens."""
+def _sized_recipe(
+    settings: TrainSettings, shape: ModelConfig, data: Data, speed: float, batch_tokens: Callable
+) -> Recipe:
+    """All but the learning rate. `batch_tokens` gives the best batch for a run of so many tokens."""
     if settings.optimizer not in BUILT_IN_OPTIMIZERS and not settings.learning_rate:
         raise UserError(
             f"--optimizer {settings.optimizer} has no default learning rate. Give --learning_rate, "
             f"or use one of {', '.join(BUILT_IN_OPTIMIZERS)}."
         )
-    length, most_rows = row_length(settings, shape), len(data.train) * _epochs(settings, data)
-    rows = min(most_rows, _rows_in_time(settings, shape, data)) if settings.hours else most_rows
+    length = data.length or sequence_length(settings, shape)
+    row_tokens = max(length, data.train[0].inputs.size)
+    rows_in_data = len(data.train) * _epochs(settings, data)
+    rows = min(rows_in_data, _rows_in_time(settings, speed, row_tokens))
+
     tokens = min(rows * length, 80 * layer_parameters(shape))  # beyond that, a larger batch gains nothing
-    total = settings.total_batch_size or 2 ** max(2, round(math.log2(batch_tokens(tokens) / length)))
-    steps = settings.max_steps or min(MAX_STEPS, math.ceil(rows / total))
-    recipe = Recipe(length, total, steps, settings.optimizer, learning_rate=math.nan)
-    recipe.most_steps = min(MAX_STEPS, math.ceil(most_rows / total)) if settings.hours else None
-    recipe.beta1 = recipe.momentum
-    recipe.weight_decay, recipe.grad_clip = WEIGHT_DECAY, MAX_GRAD_NORM
-    recipe.warmup_ratio, recipe.decay_ratio = WARMUP_RATIO, DECAY_RATIO
-    return recipe
+    power_of_two = 2 ** round(math.log2(batch_tokens(tokens) / length))
+    total_batch_size = settings.total_batch_size or max(4, power_of_two)
+    max_steps = settings.max_steps or min(MAX_STEPS, math.ceil(rows / total_batch_size))
+    steps_in_data = min(MAX_STEPS, math.ceil(rows_in_data / total_batch_size))
+    return Recipe(
+        max_seq_len=length,
+        sequences_per_row=row_tokens // length,
+        total_batch_size=total_batch_size,
+        max_steps=max_steps,
+        most_steps=steps_in_data if settings.hours else None,
+        optimizer=settings.optimizer,
+        learning_rate=math.nan,
+        warmup_ratio=WARMUP_RATIO,
+        decay_ratio=DECAY_RATIO,
+        weight_decay=WEIGHT_DECAY,
+        grad_clip=MAX_GRAD_NORM,
+        beta1=_momentum(settings.optimizer, max_steps),
+        beta2=BETA2,
+        starting_weights="plain",
+        embedding_factor=None,
+        adamw_factor=1.0,
+        adamw_beta1=None,
+    )
+
+
+def _momentum(optimizer: str, max_steps: int) -> float:
+    """Remembers about a fortieth of the run: in a short one, old gradients are soon out of date."""
+    most = 0.95 if optimizer == "muon" else 0.9
+    return min(most, max(0.75, 1 - 40 / max_steps))
 
 
 def _epochs(settings: TrainSettings, data: Data) -> float:
+    if settings.epochs:
+        return settings.epochs
     usual = settings.SAMPLE_EPOCHS if data.is_sample else settings.EPOCHS
-    return settings.epochs or (max(usual, settings.MOST_EPOCHS) if settings.hours else usual)
+    return max(usual, settings.MOST_EPOCHS) if settings.hours else usual
 
 
-def _rows_in_time(settings: Any, shape: ModelConfig, data: Data) -> float:
-    speed = tokens_per_second(settings, shape, row_length(settings, shape))
-    return settings.hours * 3600 * speed / data.train[0].inputs.size
+def _rows_in_time(settings: TrainSettings, speed: float, row_tokens: int) -> float:
+    return settings.hours * 3600 * speed / row_tokens if settings.hours else math.inf
 
 
-def _typed(settings: TrainSettings) -> dict[str, Any]:
-    names = ("learning_rate", "weight_decay", "warmup_ratio", "decay_ratio", "grad_clip", "beta1", "beta2")
-    return {name: value for name in names if (value := getattr(settings, name)) is not None}
+def _with_flags(recipe: Recipe, settings: TrainSettings) -> Recipe:
+    flags = {name: getattr(settings, name) for name in _FLAGS}
+    return replace(recipe, **{name: value for name, value in flags.items() if value is not None})
 
 
-def _narrowness(shape: ModelConfig) -> float:
-    return min(1.0, 128 / shape.hidden_size)
+def _size_ratio(shape: ModelConfig) -> float:
+    return max(1.0, shape.hidden_size / _TUNED_HIDDEN_SIZE)
 
 
 def _rounded(value: float) -> float:
+    """To two digits, so that a value in the log can be typed back as a flag."""
     return float(f"{value:.2g}")
 
 
@@ -143,20 +249,6 @@ def layer_parameters(shape: ModelConfig) -> int:
     return 12 * shape.num_hidden_layers * shape.hidden_size**2
 
 
-def least_text(preset: str) -> int:
-    """The tokens from which a preset is chosen."""
-    return 0 if preset == "tiny" else _TOKENS_PER_WEIGHT * layer_parameters(ModelConfig(1, **PRESETS[preset]))
-
-
-def should_tie(shape: ModelConfig) -> bool:
-    """An output layer of its own learns faster, and is worth its memory unless it dwarfs the layers."""
-    return shape.vocab_size * shape.hidden_size > 4 * layer_parameters(shape)
-
-
-def least_context(tokens: float) -> int:
-    """1,024 holds nearly any conversation. A small corpus needs small batches, and so shorter sequences."""
-    return 1024 if tokens >= 2**22 else 512 if tokens >= 2**20 else 0
-
-
-def row_length(settings: TrainSettings, shape: ModelConfig) -> int:
-    return settings.max_seq_len or min(shape.max_position_embeddings, 2048)
+def sequence_length(settings: TrainSettings, shape: ModelConfig) -> int:
+    """--max_seq_len, or else the model's context."""
+    return settings.max_seq_len or min(shape.max_position_embeddings, _LONGEST_DEFAULT_SEQUENCE)

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from cli import UserError
 from training.batches import to_device
-from training.config import ForwardBackward, TrainState
+from training.config import ForwardBackward
 from training.devices import autocast as autocast  # the scripts take it from here
 from training.distributed import all_reduce, fail_together, local, rank, world_size
 from training.loss import compiled_kernel
+from training.state import TrainState
 
 _T = TypeVar("_T")
 _SCALE_GROWTH_INTERVAL = 1000  # updates without an overflow, after which fp16's loss scale is doubled
@@ -37,7 +38,7 @@ class Update:
 def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> Update:
     """Leave on the weights the next update's gradient, averaged over its targets on all ranks."""
     state = run.state
-    indices = range(run.position, run.position + state.config.recipe.total_batch_size)
+    indices = range(run.position, run.position + state.recipe.total_batch_size)
 
     def passes() -> Update:
         with fail_together():  # so that all ranks can save, if the data fails one

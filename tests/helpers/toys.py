@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,11 +15,13 @@ import sft
 from corpus.pretraining import load_pretraining, shared_tokenizer
 from corpus.rows import DATA_VERSION, IGNORE, Row, assumed_data, made_up_row
 from model import Llama, ModelConfig
+from runtime.run_config import RunConfig
 from training import step
 from training.batches import Loader
 from training.build import build_model, empty_model, train_state
-from training.config import Objective, Plan, Recipe, RunConfig
+from training.config import Objective, Plan
 from training.optimizer import OPTIMIZERS, build_optimizers, trained_weights
+from training.recipe import tuning_recipe
 from training.step import accumulate_gradients
 
 CPU = torch.device("cpu")
@@ -105,7 +108,15 @@ def snapshot(folder):
 
 def toy_config(**changes):
     shape = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    return ModelConfig(**shape | {"num_attention_heads": 4, "num_key_value_heads": 2} | changes)
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    return ModelConfig(**shape | {"max_position_embeddings": 512, "tie_word_embeddings": True} | changes)
+
+
+def toy_recipe(length, rows, steps, optimizer, learning_rate, **changes):
+    """With plain starting weights, and one learning rate."""
+    flags = {"max_seq_len": length, "total_batch_size": rows, "max_steps": steps, "optimizer": optimizer}
+    settings = sft.Settings(learning_rate=learning_rate, **flags)
+    return replace(tuning_recipe(settings, toy_config(), toy_data(length)), **changes)
 
 
 def random_model(seed=0, **changes):
@@ -140,7 +151,7 @@ def started(config, plan, objective=OBJECTIVE):
 def toy_state(
     rows=8, length=32, optimizer="adamw", batch_size=8, dtype=torch.float32, device=CPU, recipe=None, **plan
 ):
-    config = run_config(toy_config(), Recipe(length, rows, 10, optimizer, 1e-2, **recipe or {}))
+    config = run_config(toy_config(), toy_recipe(length, rows, 10, optimizer, 1e-2, **recipe or {}))
     return started(config, Plan(device, dtype, batch_size, **plan))
 
 
@@ -169,7 +180,7 @@ class RandomMatrices:
         self.weights = {f"model.layers.{n}.w": torch.nn.Parameter(torch.zeros(48, 96)) for n in range(2)}
         for weight in self.weights.values():
             weight.grad = size * torch.randn_like(weight)
-        (self.muon,) = OPTIMIZERS["muon"](self.weights, Recipe(8, 1, 10, "muon", 0.1), dtype)
+        (self.muon,) = OPTIMIZERS["muon"](self.weights, toy_recipe(8, 1, 10, "muon", 0.1), dtype)
 
     def change(self):
         self.muon.param_groups[0]["lr"] = 0.1

@@ -28,11 +28,12 @@ from toy_tokenizers import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inference.opening import load_model
-from model import PRESETS, Llama, ModelConfig
+from model import PRESETS, Llama
 from saved_models.weights import save_model
 from tokenizer.chat_format import ChatFormat, Message
 from tokenizer.load import load_tokenizer
 from tokenizer.pieces import PieceTokenizer
+from training.shapes import preset_shape
 
 WORDS = ["你好", "世界", "羊驼", "🦙", " the", " llama", " model", " wool", "\n", "7", "，", ' "', "{{", "。"]
 
@@ -195,7 +196,7 @@ def test_llama_cpp_gives_our_logits(kv_heads, tied, dtype, tolerance):
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("preset", PRESETS)
 def test_llama_quantize_takes_each_presets_widths(preset):
-    config = ModelConfig(1000, **PRESETS[preset] | {"num_hidden_layers": 1})
+    config = preset_shape(preset, 1000, num_hidden_layers=1, tie_word_embeddings=True)
     with torch.device("meta"):
         model = Llama(config).half()
     model.to_empty(device="cpu").tie_weights()

@@ -144,7 +144,7 @@ def test_a_stopped_lora_run_resumes_exactly_and_scores_no_reference_again(toy, m
     whole = train(toy, "whole", *LORA, steps=4)
     with inject(sigterm=[1]), pytest.raises(SystemExit):
         train(toy, "cut", *LORA, steps=4)
-    monkeypatch.setattr("training.pairs._score_split", lambda *_: pytest.fail("scored again"))
+    monkeypatch.setattr("runtime.reference._score_source", lambda *_: pytest.fail("scored again"))
     call("dpo", "--resume", "--out_dir", "cut")
     assert_identical(whole, "cut")
 

@@ -7,6 +7,8 @@ from graphlib import TopologicalSorter
 import pytest
 from scripts import ROOT
 
+from runtime.run_config import RunConfig
+
 PACKAGES = ("corpus", "tokenizer", "saved_models", "training", "runtime", "inference")
 SCRIPTS = {"data_process", "pretrain", "sft", "dpo", "chat", "eval", "compare", "export", "launcher"}
 BASE = {"cli", "storage"}
@@ -117,3 +119,13 @@ def test_there_is_no_import_circle():
     assert len(list(TopologicalSorter({name: imported(name) for name in SOURCE}).static_order())) == len(
         SOURCE
     )
+
+
+def test_only_load_config_and_the_scripts_assign_to_a_runs_config():
+    assigned = {
+        f"{module}: {name}"
+        for module, text in SOURCE.items()
+        for name in re.findall(r"config\.(\w+) = ", text)
+        if module not in (*SCRIPTS, "runtime.resume") and name in RunConfig.__dataclass_fields__
+    }
+    assert assigned == {"runtime.run_config: recipe"}  # a continued run's, which needs its place in the data

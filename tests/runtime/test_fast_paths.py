@@ -27,6 +27,7 @@ from runtime.fast_paths import check_fast_paths
 from saved_models.plain_llama import computes_stock, plain_logits
 from training.batches import collate
 from training.loss import compiled_kernel, cross_entropy_sum, fused_gradient, token_log_probs
+from training.shapes import preset_shape
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 PACKED = RandomRows(101, 32, packed=True)
@@ -183,7 +184,7 @@ def test_the_plain_llama_is_transformers():
 
 @pytest.mark.parametrize("preset", model.PRESETS)
 def test_every_preset_is_stock(preset):
-    assert computes_stock(model.ModelConfig(32_000, **model.PRESETS[preset]))
+    assert computes_stock(preset_shape(preset, 32_000))
 
 
 @pytest.mark.parametrize("edit", ["squared ReLU", "scaled embeddings", "a soft-cap"])

@@ -8,16 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from scripts import ROOT
-from toys import CPU, run_config, toy_config, toy_data, toy_state
+from toys import CPU, run_config, toy_config, toy_data, toy_recipe, toy_state
 
 import pretrain
 from cli import UserError
 from runtime import nan_guard
-from runtime.checkpoints import Progress
 from runtime.plan import choose_plan
+from runtime.progress import Progress
 from training import devices
 from training.config import Plan
-from training.recipe import Recipe
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 
@@ -112,13 +111,13 @@ def gpu_of_24_gib(monkeypatch):
     }
     for name, function in reports.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr("training.hardware.pick_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("runtime.hardware.pick_device", lambda name: torch.device("cuda", 0))
     return fractions
 
 
 @pytest.mark.parametrize("memory_gb, usable", [(None, "14.0"), (12, "4.00")])
 def test_tensors_already_on_the_gpu_do_not_count_as_free(gpu_of_24_gib, memory_gb, usable):
-    config = run_config(toy_config(), Recipe(32, 4, 1, "muon", 1.0), memory_gb=memory_gb)
+    config = run_config(toy_config(), toy_recipe(32, 4, 1, "muon", 1.0), memory_gb=memory_gb)
     plan = choose_plan(config, toy_data())
     assert plan.summary[-1].endswith(f"{usable} GiB usable)")
 
@@ -149,5 +148,5 @@ def test_a_gpu_that_torch_cannot_use_refuses_real_data_unless_the_cpu_is_asked_f
     ],
 )
 def test_varlen_attn_is_used_only_where_flash_attention_runs(flags, varlen):
-    config = run_config(toy_config(), Recipe(32, 4, 1, "muon", 1.0), dry_run=True, device="cpu", **flags)
+    config = run_config(toy_config(), toy_recipe(32, 4, 1, "muon", 1.0), dry_run=True, device="cpu", **flags)
     assert choose_plan(config, toy_data(packed=True)).varlen == (varlen and torch.__version__ >= "2.10")

@@ -7,11 +7,10 @@ import pytest
 import torch
 from faults import inject
 from scripts import call
-from toys import assert_same_up_to_rounding, events, log, run_config, toy_config, toy_data
+from toys import assert_same_up_to_rounding, events, log, run_config, toy_config, toy_data, toy_recipe
 
 from model import SwiGLU
 from runtime.plan import choose_plan
-from training.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 CARD = ["--dry_run", "--memory_gb", 24, "--dtype", "bfloat16", "--max_seq_len", 512]
@@ -97,7 +96,7 @@ def test_micro_batches_are_equal_if_we_choose_and_a_near_divisor_exists(
         "runtime.plan.planned_peak", lambda config, plan, *_: 2**40 * (plan.batch_size > fits)
     )
     config = run_config(
-        toy_config(), Recipe(32, rows, 10, "muon", 1e-2), dry_run=True, memory_gb=24, batch_size=typed
+        toy_config(), toy_recipe(32, rows, 10, "muon", 1e-2), dry_run=True, memory_gb=24, batch_size=typed
     )
     plan = choose_plan(config, toy_data())
     assert plan.batch_size == chosen

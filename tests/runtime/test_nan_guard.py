@@ -15,7 +15,7 @@ from toys import CPU, AnswerRows, assert_identical, checkpoints, events, log, se
 import sft
 from inference.opening import load_model
 from runtime import nan_guard
-from runtime.checkpoints import Progress
+from runtime.progress import Progress
 from training.step import Update
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -109,12 +109,12 @@ def test_damage_in_the_very_last_update_is_caught(toy):
 
 def test_harder_data_is_not_mistaken_for_divergence():
     state, rows, progress = toy_state(rows=1), AnswerRows([9]), Progress()
-    nan_guard.note_start(state, rows, progress)
+    progress.start = nan_guard.first_probe(state, rows, progress)
     for index, extra in enumerate([0] + [5] * 40):
         update = Update(index, progress.start[1] + extra, 1.0, 9)
         nan_guard.watch(progress, update, 1.0)
         assert nan_guard.find_divergence(state, rows, progress, update) is None
-    assert progress.trouble == 0
+    assert progress.strikes == 0
 
 
 def test_after_a_rollback_the_data_goes_on(toy, monkeypatch):

@@ -60,7 +60,7 @@ def test_a_batch_may_grow_during_a_run(toy, monkeypatch):
 def test_a_resume_says_when_the_code_has_changed(toy, edited, monkeypatch):
     interrupt(toy, "pretrain", "run")
     if edited:
-        monkeypatch.setattr("runtime.settings_file._imported_files", lambda: [ROOT / "model.py"])
+        monkeypatch.setattr("runtime.launches._imported_files", lambda: [ROOT / "model.py"])
     call("pretrain", "--resume", "--out_dir", "run")
     assert ("the code has changed since the last launch" in log("run")) == edited
 

@@ -276,7 +276,7 @@ def test_a_run_stores_a_diff_that_gives_the_code_that_it_imported_and_no_other(t
     Path("fork/model.py").write_text("stock\n")
     for words in (["init"], ["add", "."], ["commit", "-m", "all"]):
         git(*words)
-    monkeypatch.setattr("runtime.settings_file._SOURCE_TREE", Path("fork").resolve())
+    monkeypatch.setattr("runtime.launches._SOURCE_TREE", Path("fork").resolve())
     for name in ("model", "soap"):  # as if the run had imported them
         monkeypatch.setitem(
             sys.modules, f"fork_{name}", SimpleNamespace(__file__=f"{Path.cwd()}/fork/{name}.py")

@@ -13,15 +13,15 @@ from toys import checkpoints, toy_data
 
 import pretrain
 from corpus.rows import Data, assumed_data, made_up_row
-from training import hardware
-from training.hardware import find_gpu
+from runtime import hardware
+from runtime.hardware import find_gpu
 from training.recipe import dpo_learning_rate, layer_parameters, pretraining_recipe
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def shape_of(preset):
-    return pretrain.model_config(pretrain.Settings(preset=preset), 32_000)
+    return pretrain.choose_shape(pretrain.Settings(preset=preset), None)
 
 
 def recipe_of(preset, tokens=None, **flags):
@@ -140,7 +140,7 @@ def test_a_dry_run_and_the_real_start_choose_the_same_run(gpu, plenty, monkeypat
     for hours, (config, plan) in dry.items():
         real, real_plan = plenty(hours=hours)
         assert (real.shape, real.recipe, real_plan) == (config.shape, config.recipe, plan)
-        assert config.recipe.max_steps * config.update_tokens > 9.5 * layer_parameters(config.shape)
+        assert config.recipe.max_steps * config.recipe.update_tokens > 9.5 * layer_parameters(config.shape)
         sizes.append(config.shape.hidden_size)
     assert sizes == sorted(sizes) and sizes[0] < 1024 < sizes[-1]
 
@@ -152,7 +152,7 @@ def test_the_size_stops_at_what_fits(plenty):
 @pytest.mark.parametrize("gpu", ["RTX 3060", "RTX 4090", "H100"])
 def test_a_long_run_on_a_gpu_stops_no_more_often_than_every_five_minutes(gpu, plenty):
     config, _ = plenty(preset="small", dry_run=True, gpu=gpu)
-    update = config.update_tokens / hardware.tokens_per_second(config.settings, config.shape, 1024)
+    update = config.recipe.update_tokens / hardware.tokens_per_second(config.settings, config.shape, 1024)
     assert config.settings.eval_interval == config.settings.save_interval >= max(250, 280 / update)
 
 

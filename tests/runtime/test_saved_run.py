@@ -32,7 +32,7 @@ def test_a_launch_records_its_commit_and_whether_the_source_was_modified(toy, mo
     git = ["git", "-C", "fork", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], ["commit", "-m", "all"], ["rev-parse", "HEAD"]):
         head = subprocess.run([*git, *step], capture_output=True, text=True, check=True).stdout.strip()
-    monkeypatch.setattr("runtime.settings_file._SOURCE_TREE", Path("fork").resolve())
+    monkeypatch.setattr("runtime.launches._SOURCE_TREE", Path("fork").resolve())
     monkeypatch.setitem(sys.modules, "fork_model", SimpleNamespace(__file__=f"{Path.cwd()}/fork/model.py"))
     interrupt(toy, "pretrain", "run", batch=0, steps=2)
     Path("fork/model.py").write_text("edited")

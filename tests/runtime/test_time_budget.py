@@ -7,14 +7,13 @@ from types import SimpleNamespace
 import pytest
 from faults import inject
 from scripts import call
-from toys import SHAPE, checkpoints, recorded, series
+from toys import SHAPE, checkpoints, recorded, series, toy_recipe
 
 import pretrain
 from model import PRESETS
 from runtime import time_budget
-from runtime.checkpoints import Progress
 from runtime.plan import preset_for_hours
-from training.config import Recipe
+from runtime.progress import Progress, current_recipe
 from training.recipe import warmup_stable_decay
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -87,7 +86,7 @@ def test_it_ends_sooner_when_the_text_runs_out(toy, clock, capsys):
 @pytest.mark.parametrize("seed", range(20))
 def test_any_changes_of_pace_end_within_the_budget_at_the_end_of_a_decay(clock, seed):
     generator, progress = random.Random(seed), Progress(deadline=3600)
-    recipe = Recipe(8, 1, int(10 ** generator.uniform(1, 5)), "muon", 1.0, most_steps=10**6)
+    recipe = toy_recipe(8, 1, int(10 ** generator.uniform(1, 5)), "muon", 1.0, most_steps=10**6)
     timer, pace, rates = time_budget.Clock(0.0), 2.0, []
     while progress.step < recipe.max_steps:
         pace = generator.uniform(1, 6) if generator.random() < 0.01 else pace
@@ -95,12 +94,13 @@ def test_any_changes_of_pace_end_within_the_budget_at_the_end_of_a_decay(clock, 
         rates.append(warmup_stable_decay(progress.step, recipe))
         timer.end_update()
         progress.step += 1
-        timer.aim(recipe, progress)
+        timer.set_length(recipe, progress)
+        recipe = current_recipe(recipe, progress)
     assert clock.now == pytest.approx(3600, rel=0.01) and rates[-1] < 0.02 and max(rates) == 1
 
 
 def test_more_time_buys_a_larger_preset():
-    shapes = {name: pretrain.model_config(pretrain.Settings(preset=name), 32_000) for name in PRESETS}
+    shapes = {name: pretrain.choose_shape(pretrain.Settings(preset=name), None) for name in PRESETS}
     settings = (pretrain.Settings(hours=hours, dry_run=True, gpu="3090") for hours in (0.001, 1, 100))
     chosen = [list(PRESETS).index(preset_for_hours(one, shapes)[0]) for one in settings]
     assert 0 == chosen[0] < chosen[1] < chosen[2]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from stand_in import DEVICE, stand_in
-from toys import RandomRows, one_update, random_model, run_config, started, toy_config
+from toys import RandomRows, one_update, random_model, run_config, started, toy_config, toy_recipe
 
 import model
 import pretrain
@@ -13,7 +13,7 @@ from inference.generation import Generator, Sampling
 from inference.scoring import summed_loss
 from training import loss
 from training.batches import collate
-from training.config import Plan, Recipe
+from training.config import Plan
 
 KINDS = {"pretraining": (False, None), "packed SFT": (True, None), "LoRA": (True, 4)}
 
@@ -22,7 +22,7 @@ def noted_update(kind, major=8, dtype=torch.bfloat16, compile=True, **plan):
     """The notes of one update of two micro-batches, by the script's own step."""
     packed, lora_rank = KINDS[kind]
     with stand_in(major) as gpu:
-        config = run_config(toy_config(), Recipe(32, 4, 10, "muon", 1e-2), lora_rank=lora_rank)
+        config = run_config(toy_config(), toy_recipe(32, 4, 10, "muon", 1e-2), lora_rank=lora_rank)
         state = started(config, Plan(DEVICE, dtype, 2, compile=compile, **plan))
         gpu.operations, gpu.syncs = [], []
         one_update(

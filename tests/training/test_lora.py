@@ -9,20 +9,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scripts import call
-from toys import CPU, final_weights, run_config, series, started, toy_config, trained
+from toys import CPU, final_weights, run_config, series, started, toy_config, toy_recipe, trained
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from cli import UserError
 from inference.opening import load_model
 from saved_models.locate import find_model
 from training.config import Plan
-from training.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
 
 def lora_state(dtype):
-    config = run_config(toy_config(), Recipe(32, 4, 1, "adamw", 1.0), lora_rank=4)
+    config = run_config(toy_config(), toy_recipe(32, 4, 1, "adamw", 1.0), lora_rank=4)
     return started(config, Plan(CPU, dtype, 4))
 
 

@@ -7,10 +7,11 @@ from toys import CPU, random_model, toy_config
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from model import PRESETS, KVCache, Llama, ModelConfig, initial_weight
+from model import PRESETS, KVCache, Llama, initial_weight
 from training.batches import MicroBatch
 from training.init import generator
 from training.loss import cross_entropy_sum
+from training.shapes import preset_shape
 
 
 def gradients(model):
@@ -29,7 +30,7 @@ def gradients(model):
 def test_presets_have_the_published_sizes(preset, vocab, count):
     with torch.device("meta"):
         tied = preset in ("small", "base")  # as in baby-llama2-chinese
-        model = Llama(ModelConfig(vocab_size=vocab, tie_word_embeddings=tied, **PRESETS[preset]))
+        model = Llama(preset_shape(preset, vocab, tie_word_embeddings=tied))
     assert sum(weight.numel() for weight in model.parameters()) == count
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from stand_in import DEVICE, stand_in
-from toys import CPU, AnswerRows, accumulate, run_config, started, toy_config, toy_data, toy_state
+from toys import CPU, AnswerRows, accumulate, run_config, started, toy_config, toy_data, toy_recipe, toy_state
 
 import dpo
 import pretrain
@@ -17,7 +17,7 @@ from runtime.memory import count_memory, planned_peak
 from runtime.plan import choose_plan
 from training import devices, step
 from training.batches import collate
-from training.config import Plan, Recipe
+from training.config import Plan
 from training.loss import CHUNKING
 from training.pairs import collate_pairs
 
@@ -41,7 +41,7 @@ def mac(monkeypatch):
 
 def test_it_is_taken_only_on_request_and_planned_for(mac):
     assert devices.pick_device("auto").type != "mps"
-    config = run_config(toy_config(), Recipe(32, 8, 10, "muon", 1e-2), device="mps")
+    config = run_config(toy_config(), toy_recipe(32, 8, 10, "muon", 1e-2), device="mps")
     plan = choose_plan(config, toy_data())
     assert plan == Plan(MPS, torch.float32, 8) and plan.summary[-1].endswith("(of 10.0 GiB usable)")
 
@@ -59,7 +59,7 @@ def test_what_it_lacks_is_named(lacking, mac, monkeypatch):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_an_update_needs_no_float64_foreach_kernel_or_strided_output_on_the_device(script, monkeypatch):
     forward_backward, batch, lora_rank = SCRIPTS[script]
-    config = run_config(toy_config(), Recipe(32, 2, 10, "muon", 1e-2), lora_rank=lora_rank)
+    config = run_config(toy_config(), toy_recipe(32, 2, 10, "muon", 1e-2), lora_rank=lora_rank)
     with stand_in() as gpu, monkeypatch.context() as patch:
         patch.setattr("torch.utils._foreach_utils._get_foreach_kernels_supported_devices", list)
         state = started(config, Plan(DEVICE, torch.float32, 2))
@@ -73,7 +73,7 @@ def test_an_update_needs_no_float64_foreach_kernel_or_strided_output_on_the_devi
 
 def test_the_plan_counts_the_attention_scores_that_it_keeps():
     shape, length = toy_config(), 512
-    config = run_config(shape, Recipe(length, 1, 10, "muon", 1e-2))
+    config = run_config(shape, toy_recipe(length, 1, 10, "muon", 1e-2))
     plans = [Plan(device, torch.float32, 1) for device in (CPU, MPS)]
     fused, plain = (planned_peak(config, plan, count_memory(config, plan), False) for plan in plans)
     assert plain - fused > 4 * shape.num_hidden_layers * shape.num_attention_heads * length**2

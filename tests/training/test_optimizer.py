@@ -4,13 +4,12 @@ import copy
 
 import pytest
 import torch
-from toys import CPU, run_config, started, toy_config, toy_data, toy_state, trained
+from toys import CPU, run_config, started, toy_config, toy_data, toy_recipe, toy_state, trained
 
 import pretrain
 from training import recipe
 from training.config import Plan
 from training.optimizer import OPTIMIZERS
-from training.recipe import Recipe
 from training.step import optimizer_step
 
 
@@ -42,7 +41,7 @@ def test_muon_takes_a_stack_as_its_matrices_and_leaves_a_weight_without_a_gradie
     for matrix, gradient in zip(apart, stack.grad, strict=True):
         matrix.grad = gradient.clone()
     weights = {f"model.layers.{index}.mlp.w": weight for index, weight in enumerate([stack, idle, *apart])}
-    (muon,) = OPTIMIZERS["muon"](weights, Recipe(8, 1, 10, "muon", 0.1), torch.float32)
+    (muon,) = OPTIMIZERS["muon"](weights, toy_recipe(8, 1, 10, "muon", 0.1), torch.float32)
     optimizer_step([muon], 0.1)
     torch.testing.assert_close(stack, torch.stack(apart))
     assert torch.equal(idle, before)

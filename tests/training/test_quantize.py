@@ -10,13 +10,12 @@ import torch
 from faults import command, inject
 from safetensors.torch import load_file
 from scripts import ROOT, call
-from toys import CPU, assert_identical, final_weights, random_model, run_config, series, started
+from toys import CPU, assert_identical, final_weights, random_model, run_config, series, started, toy_recipe
 
 from model import PRESETS
 from saved_models.weights import save_model
 from tokenizer.load import load_tokenizer
 from training.config import Plan
-from training.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 NF4 = ["--quantize", "nf4"]
@@ -31,7 +30,7 @@ def test_logits_and_input_gradients_match_transformers_with_bitsandbytes(toy, sh
     save_model(Path("model"), plain, load_tokenizer(toy.base / "final"))
     ours = run_config(
         plain.config,
-        Recipe(32, 2, 1, "adamw", 0.01),
+        toy_recipe(32, 2, 1, "adamw", 0.01),
         Path("model"),
         load_tokenizer(Path("model")),
         lora_rank=4,

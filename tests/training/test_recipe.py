@@ -2,26 +2,26 @@
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import MISSING, fields, replace
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 import torch
 from scripts import call
-from toys import CPU, run_config, started, toy_config, toy_data, trained
+from toys import CPU, run_config, started, toy_config, toy_data, toy_recipe, trained
 
 import pretrain
 import sft
 from corpus.prepare import VOCAB_SIZES
-from model import PRESETS, Llama, ModelConfig
+from model import PRESETS, Llama
 from training.config import Plan
 from training.init import generator
-from training.recipe import Recipe, least_context, pretraining_recipe, tuning_recipe, warmup_stable_decay
+from training.recipe import Recipe, pretraining_recipe, tuning_recipe, warmup_stable_decay
+from training.shapes import largest_preset, preset_shape
 
 
 def preset(name, vocab=32_000):
-    return ModelConfig(vocab, **PRESETS[name] | {"tie_word_embeddings": False})
+    return preset_shape(name, vocab, tie_word_embeddings=False)
 
 
 def blocks(config):
@@ -37,8 +37,7 @@ def recipe_for(config, tokens, stage="pretrain", **flags):
 
 
 def choose_preset(tokens):
-    with mock.patch("pretrain._corpus_tokens", lambda _: tokens):
-        return pretrain._choose_preset(pretrain.Settings(data_dir="text"), None)[0]
+    return largest_preset(tokens)[0]
 
 
 def test_each_preset_is_larger_than_the_last_by_under_seven_times():
@@ -58,9 +57,11 @@ def test_the_default_vocabulary_does_not_outweigh_the_blocks(most_bytes, vocab):
     assert vocab * config.hidden_size < blocks(config)
 
 
-@pytest.mark.parametrize("tokens, context", [(10**5, 0), (2 * 10**6, 512), (7 * 10**6, 1024), (10**11, 1024)])
+@pytest.mark.parametrize(
+    "tokens, context", [(10**5, 256), (2 * 10**6, 512), (7 * 10**6, 1024), (10**11, 1024)]
+)
 def test_the_context_grows_with_the_corpus(tokens, context):
-    assert least_context(tokens) == context
+    assert preset_shape("tiny", 2048, tokens).max_position_embeddings == context
 
 
 @pytest.mark.parametrize("vocab, tables", [(4096, 2), (32_000, 1)])
@@ -72,7 +73,9 @@ def test_embeddings_are_tied_only_where_they_dwarf_the_blocks(vocab, tables, cap
 
 def test_an_untied_run_with_the_released_recipe_starts_small_and_keeps_one_rate():
     state = started(
-        run_config(toy_config(tie_word_embeddings=False), Recipe(32, 4, 10, "muon", 1e-2, 4.0)),
+        run_config(
+            toy_config(tie_word_embeddings=False), toy_recipe(32, 4, 10, "muon", 1e-2, adamw_factor=4.0)
+        ),
         Plan(CPU, torch.float32, 1),
     )
     for name in ("model.embed_tokens.weight", "lm_head.weight", "model.layers.0.self_attn.q_proj.weight"):
@@ -108,7 +111,7 @@ def test_rates_at_real_sizes_are_within_twice_the_published(name, tokens, stage,
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 1000])
 def test_schedule_rises_to_the_peak_and_never_wastes_an_update(steps):
-    rates = [warmup_stable_decay(index, Recipe(8, 1, steps, "muon", 0.5)) for index in range(steps)]
+    rates = [warmup_stable_decay(index, toy_recipe(8, 1, steps, "muon", 0.5)) for index in range(steps)]
     top = rates.index(0.5)
     assert min(rates) > 0 and rates[: top + 1] == sorted(rates[: top + 1])
     assert rates[top:] == sorted(rates[top:], reverse=True)
@@ -124,8 +127,37 @@ def test_the_preset_follows_the_corpus(tokens, preset):
 @pytest.mark.parametrize("steps", [4, 20, 100])
 def test_a_short_trial_of_a_wide_model_starts_gently(preset, steps):
     settings = pretrain.Settings(preset=preset, max_steps=steps, total_batch_size=2)
-    shape = pretrain.model_config(settings, 32_000)
+    shape = pretrain.choose_shape(settings, None)
     recipe = pretraining_recipe(settings, shape, toy_data(1024))
     # AdamW's first step moves each weight by its learning rate, and so a logit by up to this many nats.
     nats = warmup_stable_decay(0, recipe) * recipe.adamw_factor * shape.hidden_size
     assert nats < 2
+
+
+@pytest.mark.parametrize("tokens, chosen", [(10**4, "tiny"), (2 * 10**7, "mini"), (2 * 10**8, "small")])
+def test_a_small_preset_that_a_fork_appends_is_taken_only_by_name(monkeypatch, tokens, chosen):
+    monkeypatch.setitem(PRESETS, "nano", PRESETS["tiny"] | {"hidden_size": 64})
+    assert choose_preset(tokens) == chosen
+
+
+def test_whatever_a_preset_says_takes_effect(monkeypatch, capsys):
+    own = {"max_position_embeddings": 96, "tie_word_embeddings": True, "num_hidden_layers": 1}
+    monkeypatch.setitem(PRESETS, "mini", PRESETS["mini"] | own)
+    call("pretrain", "--dry_run", "--preset", "mini", "--vocab_size", 512)
+    assert re.search("1 layers.* tied embeddings.* sequences of 96 ", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize(
+    "constant, field",
+    [
+        ("MAX_GRAD_NORM", "grad_clip"),
+        ("WEIGHT_DECAY", "weight_decay"),
+        ("WARMUP_RATIO", "warmup_ratio"),
+        ("DECAY_RATIO", "decay_ratio"),
+        ("BETA2", "beta2"),
+    ],
+)
+def test_each_default_has_one_place_and_an_edit_there_takes_effect(monkeypatch, constant, field):
+    assert all(spec.default is MISSING for spec in fields(Recipe))
+    monkeypatch.setattr(f"training.recipe.{constant}", 0.123)
+    assert getattr(recipe_for(preset("tiny"), 1e6, "tune"), field) == 0.123

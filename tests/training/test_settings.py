@@ -1,8 +1,10 @@
 """Flags, from the command line and from Python."""
 
 import json
+import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from scripts import call
 from toys import assert_identical, final_weights, series
 
 import pretrain
-from cli import UserError
+from cli import UserError, parse_flags
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -80,3 +82,22 @@ def test_a_wrong_value_from_python_is_refused_as_the_flag_would_be(wrong):
 def test_an_absurd_number_is_refused_with_its_limit(flag):
     with pytest.raises(SystemExit, match=rf"--{flag.split()[0]} must be .* up to \d"):
         call("pretrain", "--dry_run", *f"--{flag}".split())
+
+
+@pytest.mark.parametrize("script", ["pretrain", "sft", "dpo"])
+def test_help_has_every_flag_once_with_its_text_and_the_everyday_ones_first(script, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        call(script, "--help")
+    text = capsys.readouterr().out
+    listed = re.findall(r"^. --(\w+)", text, re.MULTILINE)
+    hidden = {"typed", "answer_field"} if script == "dpo" else {"typed"}
+    assert sorted(listed) == sorted({spec.name for spec in fields(import_module(script).Settings)} - hidden)
+    assert text.index("everyday") < text.index("--hours {") < text.index("training options")
+    assert "A time budget" in text and "other options" not in text
+
+
+def test_a_flag_at_its_default_value_counts_as_typed_from_python_and_from_a_shell():
+    for typed in (pretrain.Settings(seed=0), parse_flags(pretrain.Settings, ["--seed=0"])):
+        assert typed.was_typed("seed") and not typed.was_typed("optimizer")
+        assert replace(typed, optimizer="adamw").was_typed("optimizer")
+        assert not replace(typed, optimizer="adamw").was_typed("dtype")

@@ -1,6 +1,7 @@
 """The device that a run is planned for, which in a dry run need not be here, and its speed by arithmetic."""
 
 import functools
+import math
 import re
 import timeit
 from typing import NamedTuple
@@ -8,9 +9,12 @@ from typing import NamedTuple
 import torch
 
 from cli import UserError
+from corpus.rows import Data
 from model import ModelConfig
+from training.config import TrainConfig
 from training.devices import has_bf16, pick_device, pick_dtype
 from training.distributed import all_gather, world_size
+from training.recipe import sequence_length
 from training.settings import TrainSettings
 
 
@@ -56,14 +60,18 @@ GPUS = [
 
 def find_gpu(name: str) -> Gpu | None:
     """By the driver's name for it, or as people type it. Any other word, such as Mobile, is another GPU."""
-    size = re.search(r"(\d+) ?gi?b?\b", name.lower())
-    words = _words(name.lower().replace(size[0], " ") if size else name)
+    name = name.lower()
+    size = re.search(r"(\d+) ?gi?b?\b", name)  # as in "RTX 4060 Ti 8GB"
+    words = _words(name.replace(size[0], " ") if size else name)
     known = {_words(gpu.name): gpu for gpu in GPUS}
     gpu = known.get(words) or known.get(words - {"pcie"})
-    return gpu._replace(memory_gib=int(size[1])) if gpu and size else gpu
+    if gpu and size:
+        return gpu._replace(memory_gib=int(size[1]))
+    return gpu
 
 
 def _words(name: str) -> frozenset[str]:
+    """Those that tell one GPU from another, with or without spaces between them."""
     name = re.sub(r"nvidia|geforce|tesla|rtx|sxm\d?|hbm\d?e?", " ", name.lower())
     return frozenset(re.findall(r"[a-z]?\d+|[a-z]+", name))
 
@@ -90,33 +98,39 @@ class Hardware(NamedTuple):
     def peak_flops(self) -> float:
         """Of all the ranks together."""
         if not self.gpu:
-            return self.ranks * all_gather(_timed_flops(self.device, self.dtype))[0]
-        if self.dtype == torch.float32:  # TF32 has half the speed, and a GPU without it an eighth
-            return self.ranks * self.gpu.tflops * 1e12 / (2 if self.gpu.has_bf16 else 8)
-        return self.ranks * self.gpu.tflops * 1e12
+            return self.ranks * all_gather(_timed_flops(self.device, self.dtype))[0]  # all take rank 0's
+        in_16_bits = self.ranks * self.gpu.tflops * 1e12
+        if self.dtype != torch.float32:
+            return in_16_bits
+        return in_16_bits / (2 if self.gpu.has_bf16 else 8)  # TF32 came with bf16, and has half its speed
 
 
 def target_hardware(settings: TrainSettings) -> Hardware:
-    ranks, name = settings.world_size or world_size(), settings.gpu
+    ranks = settings.world_size or world_size()
+    name = settings.gpu
     if settings.dry_run and settings.memory_gb and settings.device != "cpu" and not torch.cuda.is_available():
-        name = name or "RTX 4090"
+        name = name or "RTX 4090"  # --memory_gb alone asks about some GPU, which is not here
     if not name:
         device = pick_device(settings.device)
         gpu = find_gpu(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
         return Hardware(device, pick_dtype(settings.dtype, device), ranks, gpu)
-    if not (gpu := find_gpu(name)):
-        raise UserError(f"--gpu {name} is not known. Use one of {', '.join(one.name for one in GPUS)}.")
+    gpu = find_gpu(name)
+    if not gpu:
+        raise UserError(f"--gpu {name} is not known. Use one of {', '.join(known.name for known in GPUS)}.")
     best = torch.bfloat16 if gpu.has_bf16 else torch.float16
     dtype = best if settings.dtype == "auto" else getattr(torch, settings.dtype)
     return Hardware(torch.device("cuda"), dtype, ranks, gpu)
 
 
 def flops_per_token(shape: ModelConfig, length: int, lora: bool = False, scored: float = 1.0) -> float:
-    """Of a forward and backward pass, if this share of the tokens are targets."""
-    width, kv_width = shape.hidden_size, shape.num_key_value_heads * shape.head_dim
-    layers = shape.num_hidden_layers * width * (2 * width + 2 * kv_width + 3 * shape.intermediate_size)
-    attention = 6 * shape.num_hidden_layers * width * length
-    return (4 if lora else 6) * (layers + scored * shape.vocab_size * width) + attention
+    """Of a forward and backward pass, if the share `scored` of the tokens are targets."""
+    hidden = shape.hidden_size
+    kv_size = shape.num_key_value_heads * shape.head_dim
+    layer_weights = hidden * (2 * hidden + 2 * kv_size + 3 * shape.intermediate_size)
+    weights = shape.num_hidden_layers * layer_weights + scored * shape.vocab_size * hidden
+    per_weight = 4 if lora else 6  # a frozen weight needs no gradient of its own
+    attention = 6 * shape.num_hidden_layers * hidden * length  # causal, so half of the full square
+    return per_weight * weights + attention
 
 
 def tokens_per_second(settings: TrainSettings, shape: ModelConfig, length: int) -> float:
@@ -126,9 +140,18 @@ def tokens_per_second(settings: TrainSettings, shape: ModelConfig, length: int) 
     return hardware.utilisation * hardware.peak_flops() / flops_per_token(shape, length, lora)
 
 
+def speed_under_hours(config: TrainConfig, data: Data) -> float:
+    """The tokens a second that a recipe plans with. Without --hours, time is no limit."""
+    if not config.settings.hours:
+        return math.inf
+    length = data.length or sequence_length(config.settings, config.shape)
+    return tokens_per_second(config.settings, config.shape, length)
+
+
 @functools.cache
 def _timed_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The peak of a device that is not in the table, from a few matrix products."""
     size = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1))
+    seconds = timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1)  # `item` waits for a GPU
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,92 @@
+"""A later launch's flags, set against the recorded ones. training/settings.py explains the scopes."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from cli import UserError
+from runtime.settings_file import Record, another_run
+from storage import as_json
+from training.distributed import world_size
+from training.settings import TrainSettings
+
+_CHOSEN_BY_THE_RUN = ("total_batch_size", "init_from")  # left out, these have no default but the run's
+
+
+def scopes(flags: TrainSettings) -> dict[str, str]:
+    return {spec.name: spec.metadata.get("scope", "run") for spec in fields(flags) if spec.name != "typed"}
+
+
+def resumed_settings(flags: TrainSettings, folder: Path, record: Record) -> Any:
+    """The run's own settings, but for what may change. Refuses flags that ask for another run."""
+    defaults = as_json(type(flags)())  # for a flag that is newer than the run
+    as_typed = defaults | record["given"]  # at the first launch
+    stored = defaults | record["settings"]  # with what the run chose for those left out
+    now = as_json(flags)
+
+    recalled: dict[str, Any] = {"out_dir": folder}
+    differences = []
+    for name, scope in scopes(flags).items():
+        # Without --resume, the command must be the run's own: leaving a flag out asks for its default.
+        left_to_the_run = not flags.was_typed(name) and (flags.resume or name in _CHOSEN_BY_THE_RUN)
+        is_unchanged = left_to_the_run or now[name] in (as_typed[name], stored[name])
+        if scope == "launch":
+            pass
+        elif scope == "free":
+            if left_to_the_run or now[name] is None:
+                recalled[name] = stored[name]
+        elif is_unchanged:
+            recalled[name] = stored[name]
+        elif scope == "path":
+            pass  # it may have moved, and its content is compared later
+        else:
+            value = "left out" if now[name] is None else now[name]
+            differences.append(f"--{name} was {stored[name]}, now {value}")
+    if differences:
+        raise another_run(folder, "; ".join(differences))
+    return _with_stored(flags, recalled, folder)
+
+
+def continued_settings(flags: TrainSettings, folder: Path, parent: Record, checkpoint: Path) -> Any:
+    """The flags of a run that goes on from `checkpoint`, with what it inherits from the run in `folder`."""
+    inherited: dict[str, Any] = {"continue_from": str(checkpoint)}
+    for name, scope in scopes(flags).items():
+        # What the parent chose for a free flag, such as an interval, suited its own length.
+        stored = parent["given"] if scope == "free" else parent["settings"]
+        earlier = stored.get(name, getattr(type(flags), name, None))
+        if flags.was_typed(name):
+            if scope in ("fixed", "shape") and getattr(flags, name) != earlier:
+                raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
+        elif scope in ("launch", "length"):
+            pass
+        elif name in ("data_weights", "tokenizer") and names_data(flags):
+            pass  # those were for the parent's data
+        else:
+            inherited[name] = earlier
+    inherited["total_batch_size"] = total_batch_size(flags) or parent["settings"]["total_batch_size"]
+    return _with_stored(flags, inherited, folder)
+
+
+def names_data(flags: TrainSettings) -> bool:
+    return any(getattr(flags, name, ()) for name in ("data", "data_dir"))
+
+
+def total_batch_size(flags: TrainSettings) -> int | None:
+    """--total_batch_size, or what --gradient_accumulation_steps makes of it."""
+    if not (flags.gradient_accumulation_steps and flags.batch_size):
+        return flags.total_batch_size
+    ranks = flags.world_size or world_size()
+    implied = flags.batch_size * flags.gradient_accumulation_steps * ranks
+    if flags.total_batch_size not in (None, implied):
+        raise UserError(
+            f"--total_batch_size is {flags.total_batch_size}, but --batch_size x "
+            f"--gradient_accumulation_steps x ranks is {implied}. Leave one of them out."
+        )
+    return implied
+
+
+def _with_stored(flags: TrainSettings, values: dict[str, Any], folder: Path) -> Any:
+    try:
+        return replace(flags, **values)
+    except UserError as error:  # the typed flags have passed already
+        raise UserError(f"{folder}/settings.json holds a wrong value: {error} Mend the file.") from None
