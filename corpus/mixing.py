@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 def _shares(weights: Sequence[float]) -> list[Fraction]:
     """Each source's share of the indices that the sources before it leave over; the last one's is 1."""
-    exact = [Fraction(weight) for weight in weights]
+    exact = [Fraction(weight) for weight in weights]  # a rounded share would skip or repeat an index
     return [weight / sum(exact[number:]) for number, weight in enumerate(exact)]
 
 
@@ -43,11 +43,16 @@ def check_weights(weights: Sequence[float] | None, count: int, flag: str) -> Non
 class Mix:
     """Deals sample indices out to the sources evenly, with no state: any stretch holds each at its share."""
 
-    def __init__(self, sources: dict[str, Any], weights: Sequence[float], prints: Sequence[str]) -> None:
-        """`prints` are the fingerprints that the sources would have alone."""
-        self.sources, self._shares = sources, _shares(weights)
-        each = zip(sources.values(), weights, prints, strict=True)
-        self.places = [Place(fingerprint, rows.shuffle_key, 0, weight) for rows, weight, fingerprint in each]
+    def __init__(
+        self, sources: dict[str, Any], weights: Sequence[float], fingerprints: Sequence[str]
+    ) -> None:
+        """`fingerprints` are those that the sources would have alone."""
+        self.sources = sources
+        self._shares = _shares(weights)
+        self.places = [
+            Place(fingerprint, rows.shuffle_key, start=0, weight=weight)
+            for rows, weight, fingerprint in zip(sources.values(), weights, fingerprints, strict=True)
+        ]
 
     def __len__(self) -> int:
         return sum(map(len, self.sources.values()))
@@ -62,38 +67,47 @@ class Mix:
 
     def repeats(self, rows: int) -> dict[str, float]:
         """The passes that will have been made over each source after `rows` sequences."""
-        ends = zip(self.sources.items(), places_after(self.places, rows), strict=True)
-        return {name: end.start / len(source) for (name, source), end in ends}
+        ends = places_after(self.places, rows)
+        return {
+            name: end.start / len(self.sources[name]) for name, end in zip(self.sources, ends, strict=True)
+        }
 
     def go_on_from(self, earlier: Sequence[Place]) -> None:
         """Each source that is among those, wherever it now lies, keeps its order and its place."""
         unmatched = list(earlier)
-        for number, (rows, place) in enumerate(zip(self.sources.values(), self.places, strict=True)):
-            if found := next((one for one in unmatched if one.fingerprint == place.fingerprint), None):
-                unmatched.remove(found)
-                self.places[number] = found._replace(weight=place.weight)
-                rows.shuffle_key = found.shuffle_key
+        for number, rows in enumerate(self.sources.values()):
+            place = self.places[number]
+            same = [old for old in unmatched if old.fingerprint == place.fingerprint]
+            if same:
+                unmatched.remove(same[0])  # two folders may hold the same tokens
+                self.places[number] = same[0]._replace(weight=place.weight)
+                rows.shuffle_key = same[0].shuffle_key
 
     def _find(self, index: int) -> tuple[Rows, int]:
+        """The source that has this index, and its own index for it."""
         for source, share, place in zip(self.sources.values(), self._shares, self.places, strict=True):
-            taken = math.floor(index * share)
+            taken = math.floor(index * share)  # by this source, of the indices before this one
             if math.floor((index + 1) * share) > taken:
                 return source, place.start + taken
-            index -= taken
+            index -= taken  # now counted among those that are left for the later sources
         raise AssertionError("the last source takes every index that is left")
 
 
 def shuffled(index: int, size: int, key: str) -> int:
-    """The item at place `index` among `size`. Past `size` a new epoch starts, in a new order."""
+    """The item at place `index` among `size`. Past `size` a new epoch starts, in a new order.
+
+    A Feistel network gives each item by itself, so no table of a billion sequences is kept.
+    """
     epoch, item = divmod(index, size)
-    half = ((size - 1).bit_length() + 1) // 2
+    half = ((size - 1).bit_length() + 1) // 2  # of the bits of an item
     mask = (1 << half) - 1
-    # A Feistel network permutes range(4**half); going on until the result is below `size` permutes that.
+    # The network permutes range(4**half). Going on until the result is below `size` permutes that.
     while True:
-        left, right = item >> half, item & mask
+        left, right = divmod(item, 1 << half)
         for step in range(6):
-            noise = hashlib.blake2b(f"{key} {epoch} {step} {right}".encode(), digest_size=8).digest()
-            left, right = right, (left + int.from_bytes(noise, "little")) & mask
+            digest = hashlib.blake2b(f"{key} {epoch} {step} {right}".encode(), digest_size=8).digest()
+            noise = int.from_bytes(digest, "little")
+            left, right = right, (left + noise) & mask
         item = left << half | right
         if item < size:
             return item

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,14 @@ from storage import read_json
 from tokenizer.load import Tokenizer, load_tokenizer
 
 _MOST_HELD_OUT = 1_000_000  # tokens at the end of a bare file; else a hundredth of it
+
+
+class _Spans(NamedTuple):
+    """A folder's tokens."""
+
+    train: list[Span]
+    validation: list[Span]
+    notes: list[str]  # for the log
 
 
 @dataclass
@@ -61,18 +70,22 @@ def load_pretraining(
     fingerprints = []  # what each folder's would be alone
     digest = hashlib.sha256(tokenizer.fingerprint.encode())
     for number, folder in enumerate(folders):
-        *splits, notes = _splits(folder, token_dtype(tokenizer.vocab_size).itemsize, version)
-        stream, held = (TokenStream(spans, tokenizer.vocab_size) for spans in splits)
+        spans = _spans(folder, token_dtype(tokenizer.vocab_size).itemsize, version)
+        stream = TokenStream(spans.train, tokenizer.vocab_size)
+        held = TokenStream(spans.validation, tokenizer.vocab_size)
         if len(stream) <= length:
             raise UserError(
                 f"{folder}: found {len(stream):,} training tokens, and one sequence needs {length + 1:,}. "
                 "Bring more text, or lower --max_seq_len."
             )
-        train[str(folder)] = _Windows(stream, length, (len(stream) - 1) // length, f"{seed} {number}")
-        if (count := math.ceil((len(held) - 1) / length)) > 0:
-            validation[str(folder)] = _Windows(held, length, count, "validation")
+        # The first token is no target. Training takes whole sequences, and validation a short last one too.
+        whole_rows = (len(stream) - 1) // length
+        train[str(folder)] = _Windows(stream, length, whole_rows, shuffle_key=f"{seed} {number}")
+        held_rows = math.ceil((len(held) - 1) / length)
+        if held_rows > 0:
+            validation[str(folder)] = _Windows(held, length, held_rows, shuffle_key="validation")
         rest = f"{len(held):,} for validation" if len(held) > 1 else "too few documents to hold any out"
-        summary += [f"{folder}: {len(stream):,} tokens for training, {rest}", *notes]
+        summary += [f"{folder}: {len(stream):,} tokens for training, {rest}", *spans.notes]
         content = (stream.fingerprint() + held.fingerprint()).encode()
         digest.update(content)
         fingerprints.append(hashlib.sha256(tokenizer.fingerprint.encode() + content).hexdigest())
@@ -91,12 +104,12 @@ def held_out_tokens(folder: Path, tokenizer: Tokenizer) -> TokenStream:
             f"{folder} was made with another tokenizer than the model's. Score the text files instead, "
             "or make the folder again with --tokenizer MODEL."
         )
-    return TokenStream(_splits(folder)[1], tokenizer.vocab_size)
+    return TokenStream(_spans(folder).validation, tokenizer.vocab_size)
 
 
 def count_tokens(folders: Sequence[Path]) -> int:
     """Training tokens, from sizes alone. Bare files are taken to hold two bytes a token."""
-    return sum(span.stop - span.start for folder in folders for span in _splits(folder)[0])
+    return sum(span.stop - span.start for folder in folders for span in _spans(folder).train)
 
 
 def _made_with(folder: Path, tokenizer: Tokenizer) -> bool:
@@ -118,7 +131,8 @@ def shared_tokenizer(folders: Sequence[Path], named: Sequence[Path] = ()) -> Tok
         elif _bare_files(folder) and not named:
             raise UserError(f"{folder} holds bare .bin files. Name their tokenizer with --tokenizer.")
     origin, tokenizer = next(iter(found.items()))
-    if others := [place for place, own in found.items() if own.fingerprint != tokenizer.fingerprint]:
+    others = [place for place in found if found[place].fingerprint != tokenizer.fingerprint]
+    if others:
         remedy = f"Prepare it again: {command('data_process')} ... --tokenizer {origin}"
         raise UserError(f"{others[0]} was made with another tokenizer than {origin}'s. {remedy}")
     return tokenizer
@@ -126,7 +140,8 @@ def shared_tokenizer(folders: Sequence[Path], named: Sequence[Path] = ()) -> Tok
 
 def _bare_files(folder: Path) -> list[Path]:
     paths = sorted(folder.iterdir()) if folder.is_dir() else [folder]
-    files = [one for one in paths if one.suffix.lower() == ".bin" and one.is_file() and one.name[0] != "."]
+    visible = [path for path in paths if path.is_file() and not path.name.startswith(".")]
+    files = [path for path in visible if path.suffix.lower() == ".bin"]
     if not files:
         cause = "holds no meta.json and no .bin files" if folder.exists() else "does not exist"
         raise UserError(
@@ -136,34 +151,50 @@ def _bare_files(folder: Path) -> list[Path]:
     return files
 
 
-def _splits(folder: Path, bare_width: int | None = None, version: int = DATA_VERSION) -> tuple[list, ...]:
-    """A folder's training and validation spans, checked against the files' sizes, and notes for the log."""
-    train: list[Span] = []
-    validation: list[Span] = []
-    if (folder / "meta.json").exists():
-        meta = read_json(folder / "meta.json", "shards", "dtype")
-        for name, tokens in meta["shards"].items():
-            path = folder / name
-            size = path.stat().st_size if path.exists() else 0
-            expected = tokens * np.dtype(meta["dtype"]).itemsize
-            if size != expected:
-                remedy = "Copy it again, or run data_process.py again"
-                raise UserError(f"{path} has {size:,} bytes, and meta.json says {expected:,}. {remedy}.")
-            (validation if name.startswith("val") else train).append(Span(path, 0, tokens))
-        return train, validation, []
+def _spans(folder: Path, bare_bytes: int | None = None, version: int = DATA_VERSION) -> _Spans:
+    """`bare_bytes` are those of a token in a bare file, if the tokenizer is known."""
+    return (
+        _shard_spans(folder) if (folder / "meta.json").exists() else _bare_spans(folder, bare_bytes, version)
+    )
+
+
+def _shard_spans(folder: Path) -> _Spans:
+    spans = _Spans([], [], [])
+    meta = read_json(folder / "meta.json", "shards", "dtype")
+    for name, tokens in meta["shards"].items():
+        path = folder / name
+        size = path.stat().st_size if path.exists() else 0
+        expected = tokens * np.dtype(meta["dtype"]).itemsize
+        if size != expected:
+            remedy = "Copy it again, or run data_process.py again"
+            raise UserError(f"{path} has {size:,} bytes, and meta.json says {expected:,}. {remedy}.")
+        split = spans.validation if name.startswith("val") else spans.train
+        split.append(Span(path, 0, tokens))
+    return spans
+
+
+def _bare_spans(folder: Path, token_bytes: int | None, version: int) -> _Spans:
+    """A file such as val.bin is held out whole. Where there is none, the end of each file is."""
     files = _bare_files(folder)
     splits = tell_splits(str(folder), files) if version > 1 else Splits(str(folder), files)
-    for path in (*splits.train, *splits.validation):
-        refuse_lfs_pointer(path)
-        tokens, odd = divmod(path.stat().st_size, bare_width or 2)
-        if odd:
-            raise UserError(f"{path} ends in the middle of a token. Copy it again.")
-        head = np.fromfile(path, "<u2", 1024)  # of wider ids, every second value would be 0
-        if bare_width == 2 and len(head) == 1024 and head[::2].any() and not head[1::2].any():
-            raise UserError(f"{path} holds ids wider than this tokenizer's 2 bytes. Save them as uint16.")
-        edge = tokens - min(tokens // 100, _MOST_HELD_OUT)
-        if splits.validation:
-            edge = 0 if path in splits.validation else tokens
-        train.append(Span(path, 0, edge))
-        validation.append(Span(path, edge, tokens))
-    return train, validation, splits.notes()
+    spans = _Spans([], [], splits.notes())
+    for path in splits.train:
+        tokens = _count_bare_tokens(path, token_bytes)
+        held_out = 0 if splits.validation else min(tokens // 100, _MOST_HELD_OUT)
+        spans.train.append(Span(path, 0, tokens - held_out))
+        spans.validation.append(Span(path, tokens - held_out, tokens))
+    for path in splits.validation:
+        spans.validation.append(Span(path, 0, _count_bare_tokens(path, token_bytes)))
+    return spans
+
+
+def _count_bare_tokens(path: Path, token_bytes: int | None) -> int:
+    refuse_lfs_pointer(path)
+    tokens, spare_bytes = divmod(path.stat().st_size, token_bytes or 2)
+    if spare_bytes:
+        raise UserError(f"{path} ends in the middle of a token. Copy it again.")
+    head = np.fromfile(path, "<u2", 1024)
+    looks_wider = len(head) == 1024 and head[::2].any() and not head[1::2].any()  # every second value is 0
+    if token_bytes == 2 and looks_wider:
+        raise UserError(f"{path} holds ids wider than this tokenizer's 2 bytes. Save them as uint16.")
+    return tokens

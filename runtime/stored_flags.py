@@ -19,9 +19,8 @@ def scopes(flags: TrainSettings) -> dict[str, str]:
 
 def resumed_settings(flags: TrainSettings, folder: Path, record: Record) -> Any:
     """The run's own settings, but for what may change. Refuses flags that ask for another run."""
-    defaults = as_json(type(flags)())  # for a flag that is newer than the run
-    as_typed = defaults | record["given"]  # at the first launch
-    stored = defaults | record["settings"]  # with what the run chose for those left out
+    as_typed = _recorded_flags(flags, record["given"], folder)  # at the first launch
+    stored = _recorded_flags(flags, record["settings"], folder)  # with what the run chose for those left out
     now = as_json(flags)
 
     recalled: dict[str, Any] = {"out_dir": folder}
@@ -44,16 +43,17 @@ def resumed_settings(flags: TrainSettings, folder: Path, record: Record) -> Any:
             differences.append(f"--{name} was {stored[name]}, now {value}")
     if differences:
         raise another_run(folder, "; ".join(differences))
-    return _with_stored(flags, recalled, folder)
+    return replace(flags, **recalled)
 
 
 def continued_settings(flags: TrainSettings, folder: Path, parent: Record, checkpoint: Path) -> Any:
     """The flags of a run that goes on from `checkpoint`, with what it inherits from the run in `folder`."""
+    as_typed = _recorded_flags(flags, parent["given"], folder)
+    stored = _recorded_flags(flags, parent["settings"], folder)
     inherited: dict[str, Any] = {"continue_from": str(checkpoint)}
     for name, scope in scopes(flags).items():
         # What the parent chose for a free flag, such as an interval, suited its own length.
-        stored = parent["given"] if scope == "free" else parent["settings"]
-        earlier = stored.get(name, getattr(type(flags), name, None))
+        earlier = as_typed[name] if scope == "free" else stored[name]
         if flags.was_typed(name):
             if scope in ("fixed", "shape") and getattr(flags, name) != earlier:
                 raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
@@ -64,7 +64,7 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
         else:
             inherited[name] = earlier
     inherited["total_batch_size"] = total_batch_size(flags) or parent["settings"]["total_batch_size"]
-    return _with_stored(flags, inherited, folder)
+    return replace(flags, **inherited)
 
 
 def names_data(flags: TrainSettings) -> bool:
@@ -85,8 +85,14 @@ def total_batch_size(flags: TrainSettings) -> int | None:
     return implied
 
 
-def _with_stored(flags: TrainSettings, values: dict[str, Any], folder: Path) -> Any:
+def _recorded_flags(flags: TrainSettings, recorded: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Checked as typed flags are. One that is newer than the run has its default."""
+    recalled = {
+        name: recorded[name]
+        for name, scope in scopes(flags).items()
+        if name in recorded and scope != "launch"
+    }
     try:
-        return replace(flags, **values)
-    except UserError as error:  # the typed flags have passed already
+        return as_json(type(flags)(**recalled))
+    except UserError as error:
         raise UserError(f"{folder}/settings.json holds a wrong value: {error} Mend the file.") from None

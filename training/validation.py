@@ -28,7 +28,8 @@ def evaluate_rows(state: TrainState, rows: Rows, indices: range) -> tuple[dict[s
             terms = state.objective.evaluate(state.model, to_device(batch, state.plan.device))
             sums.update({name: term.item() for name, term in terms.items()})
             count += batch.denominator
-    count, *totals = all_reduce(torch.tensor([count, *sums.values()], dtype=torch.float64)).tolist()
+    figures = torch.tensor([count, *sums.values()], dtype=torch.float64)
+    count, *totals = all_reduce(figures).tolist()
     return dict(zip(sums, totals, strict=True)), int(count)
 
 

@@ -15,6 +15,7 @@ import pretrain
 from corpus.rows import Data, assumed_data, made_up_row
 from runtime import hardware
 from runtime.hardware import find_gpu
+from runtime.intervals import Intervals, choose_intervals
 from training.recipe import dpo_learning_rate, layer_parameters, pretraining_recipe
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -153,12 +154,13 @@ def test_the_size_stops_at_what_fits(plenty):
 def test_a_long_run_on_a_gpu_stops_no_more_often_than_every_five_minutes(gpu, plenty):
     config, _ = plenty(preset="small", dry_run=True, gpu=gpu)
     update = config.recipe.update_tokens / hardware.tokens_per_second(config.settings, config.shape, 1024)
-    assert config.settings.eval_interval == config.settings.save_interval >= max(250, 280 / update)
+    intervals = choose_intervals(config, toy_data(1024))
+    assert intervals.eval_interval == intervals.save_interval >= max(250, 280 / update)
 
 
 def test_intervals_are_recorded_and_outlive_a_change_of_machine(toy, monkeypatch):
     with monkeypatch.context() as patch, inject(sigterm=[0]), pytest.raises(SystemExit):
-        patch.setattr("runtime.run_config._intervals", lambda *_: {"eval_interval": 10, "save_interval": 5})
+        patch.setattr("runtime.run.choose_intervals", lambda *_: Intervals(eval_interval=10, save_interval=5))
         toy.train("pretrain", "run")
     assert checkpoints(toy.train("pretrain", "run"))[-2:] == [10, 12] and Path("run/final").exists()
 
