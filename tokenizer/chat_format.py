@@ -18,6 +18,11 @@ class Context(Message):
     """A turn that the model reads, and is not trained to write."""
 
 
+def is_trained(message: Message) -> bool:
+    """Whether the model learns to write it."""
+    return message.role == "assistant" and not isinstance(message, Context)
+
+
 @dataclass(frozen=True)
 class ChatFormat:
     prefix: dict[str, Parts]  # by role
@@ -30,16 +35,27 @@ class ChatFormat:
 
     def parts(self, messages: Sequence[Message], ask: bool = False) -> list[tuple[str | int, bool]]:
         """A conversation's text and control ids, each with whether the model is the one to write it."""
-        parts = [] if messages and messages[0].role == "system" else [(p, False) for p in self.start]
+        has_system = bool(messages) and messages[0].role == "system"
+        parts = [] if has_system else _given(self.start)
         for message in messages:
             role, content = message
             if role not in self.prefix:
                 raise UserError(f"this model's chat format has no '{role}' role. Remove those messages.")
-            written = role == "assistant" and not isinstance(message, Context)
-            parts += [(part, False) for part in self.prefix[role]]
-            text = content.strip() if self.trim else content
-            parts.append((self.lead + text if role == "assistant" else text, written))
+            if self.trim:
+                content = content.strip()
+            if role == "assistant":
+                content = self.lead + content
+            written = is_trained(message)
+            parts += _given(self.prefix[role])
+            parts.append((content, written))
             for part in self.suffix[role]:
                 parts.append((part, written))
-                written = written and part not in self.stop_ids
-        return parts + [(part, False) for part in self.prefix["assistant"] if ask]
+                if part in self.stop_ids:  # the model stops here, and the runtime adds the rest
+                    written = False
+        if ask:
+            parts += _given(self.prefix["assistant"])
+        return parts
+
+
+def _given(parts: Parts) -> list[tuple[str | int, bool]]:
+    return [(part, False) for part in parts]
