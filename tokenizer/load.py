@@ -94,12 +94,14 @@ def _chat_format(tokenizer: Tokenizer, template: Any, stop_ids: Any, folder: Pat
 
 
 def _can_chat(folder: Path, record: dict[str, Any]) -> bool:
-    """A final/ or checkpoint that still lies in its run is of that run's kind, whichever release saved it."""
+    """Older releases did not store it. Their final/ or checkpoint is judged by the run in which it lies."""
+    if "can_chat" in record:
+        return bool(record["can_chat"])
     place = folder.parent if folder.parent.name == "checkpoints" else folder
-    with suppress(OSError, UserError):
-        if place.name in ("final", "checkpoints"):
+    if place.name in ("final", "checkpoints"):
+        with suppress(OSError, UserError):  # a damaged record must not keep the model from opening
             return read_json(place.with_name("settings.json"), "kind")["kind"] != "pretrain"
-    return bool(record.get("can_chat", True))
+    return True
 
 
 def _read(path: Path) -> dict[str, Any]:

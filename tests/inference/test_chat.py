@@ -1,5 +1,5 @@
+import copy
 import io
-import json
 import random
 import sys
 from pathlib import Path
@@ -185,10 +185,13 @@ def test_a_model_that_was_only_pretrained_continues_the_text(place, capsys):
         call("chat", "--model", "run", "--prompt", "hi", "--max_new_tokens", 5, "--temperature", 0, *flags)
         return capsys.readouterr().out
 
-    save_model(Path("run", place), random_model(1000), make_tokenizer("ours"))
-    for kind in ("sft", "pretrain"):
-        Path("run/settings.json").write_text(json.dumps({"kind": kind}))
-        assert (answer() == answer("--raw")) == (kind == "pretrain")
+    Path("run").mkdir()
+    Path("run/settings.json").write_text('{"kind": "pretrain"}')  # which may have begun with a chat model
+    tokenizer = copy.copy(make_tokenizer("ours"))
+    for can_chat in (True, False):
+        tokenizer.can_chat = can_chat
+        save_model(Path("run", place), random_model(1000), tokenizer)
+        assert (answer() != answer("--raw")) == can_chat
     with pytest.raises(SystemExit, match="only pretrained"):
         answer("--system", "Be brief.")
 

@@ -133,6 +133,18 @@ def test_a_gated_repository_keeps_the_hubs_advice(monkeypatch):
         find_model("some/model")
 
 
+@pytest.mark.parametrize("place", ["final", "checkpoints/step_000003"])
+@pytest.mark.parametrize("kind", ["pretrain", "sft"])
+@pytest.mark.parametrize("stored", [True, False, None])
+def test_only_a_folder_that_does_not_say_whether_it_can_chat_goes_by_its_run(place, kind, stored):
+    make_tokenizer("ours").save(Path("run", place))
+    Path("run/settings.json").write_text(json.dumps({"kind": kind}))
+    path = Path("run", place, "chat_format.json")
+    record = json.loads(path.read_text()) | {"can_chat": stored}
+    path.write_text(json.dumps({key: value for key, value in record.items() if value is not None}))
+    assert load_tokenizer(path.parent).can_chat == (kind == "sft" if stored is None else stored)
+
+
 def test_the_stage_is_known_from_a_run_and_travels_without_it():
     for run, can_chat in [("pretraining", False), ("lora", True)]:
         tokenizer = load_tokenizer(find_model(str(RELEASED / run)))
