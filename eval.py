@@ -14,6 +14,7 @@ from inference.generation import Generator, Sampling, continuation, fit_conversa
 from inference.opening import open_model
 from inference.scoring import Score, figures, score_file
 from model import Llama
+from saved_models.config_json import read_config
 from saved_models.locate import find_model
 from tokenizer.chat_format import Message
 from tokenizer.load import Tokenizer, load_tokenizer
@@ -27,6 +28,8 @@ class Settings(Flags):
     """Files, folders or globs. Of a data folder or a data set, the held-out splits are scored."""
     model: tuple[str, ...] = ()
     """Run folders, checkpoints or Hugging Face names: a column each. Default: the newest finished run."""
+    max_seq_len: int | None = flag(most=10**9)
+    """The window, in tokens, in which all but questions are scored. Default: the models' shortest context."""
     json: bool = False
     """Print JSON instead of tables."""
     text_field: str | None = None
@@ -66,17 +69,18 @@ def main(settings: Settings) -> None:
     for folder in folders.values():  # so that all the models are scored on the same records
         tokenizer = load_tokenizer(folder)
         files = [spelled_by(tokenizer, file) for file in files]
+    window = _choose_window(folders, files, settings.max_seq_len)
 
     columns = []
     for name, folder in folders.items():
         model, tokenizer = open_model(str(folder), settings.device)
-        scores = _score_files(model, tokenizer, files)
+        scores = _score_files(model, tokenizer, files, window)
         if prompts and not tokenizer.can_chat:
             notice(f"{name} is only pretrained, so it continues each prompt as text.")
         answers = [_answer_row(model, tokenizer, turns) for turns in prompts]
         columns.append(Column(name, _file_rows(scores), _source_rows(scores, sources), answers))
         del model  # before the next one is loaded
-    print(as_json(columns) if settings.json else as_tables(columns))
+    print(as_json(columns, window) if settings.json else as_tables(columns, window))
 
 
 def _files_of(name: str) -> list[Path]:
@@ -84,12 +88,26 @@ def _files_of(name: str) -> list[Path]:
     return [path] if is_data_folder(path) else files_to_score(name)
 
 
-def _score_files(model: Llama, tokenizer: Tokenizer, files: list[EvalFile]) -> dict[Path, Score]:
+def _choose_window(folders: dict[str, Path], files: list[EvalFile], max_seq_len: int | None) -> int | None:
+    """One for all the models, since a loss depends on how much the model sees. Questions need none."""
+    if all(file.kind == "choice" for file in files):
+        return None
+    contexts = {name: read_config(folder).max_position_embeddings for name, folder in folders.items()}
+    window = max_seq_len or min(contexts.values())
+    for name, context in contexts.items():
+        if context < window:
+            notice(f"{name} has a context of {context:,} tokens, and may score badly in a longer window.")
+    return window
+
+
+def _score_files(
+    model: Llama, tokenizer: Tokenizer, files: list[EvalFile], window: int | None
+) -> dict[Path, Score]:
     """By each file's resolved path."""
     scores = {}
     with progress("scoring", [file.path for file in files if file.path.is_file()]) as bar:
         for file in files:
-            scores[file.path.resolve()] = score_file(model, tokenizer, file, bar.update)
+            scores[file.path.resolve()] = score_file(model, tokenizer, file, window, bar.update)
     return scores
 
 

@@ -26,8 +26,8 @@ class Column(NamedTuple):
     answers: list[Row]  # by prompt
 
 
-def as_json(columns: list[Column]) -> str:
-    report: dict[str, Any] = {"results": [], "sources": [], "answers": []}
+def as_json(columns: list[Column], window: int | None) -> str:
+    report: dict[str, Any] = {"max_seq_len": window, "results": [], "sources": [], "answers": []}
     for column in columns:
         named = {"model": column.model}
         report["results"] += [row | named for row in column.results]
@@ -38,10 +38,12 @@ def as_json(columns: list[Column]) -> str:
     return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def as_tables(columns: list[Column]) -> str:
+def as_tables(columns: list[Column], window: int | None) -> str:
     parts = []
     if columns[0].sources:
         parts.append(_score_table(columns))
+    if window:
+        parts.append(f"Losses are scored in windows of {window:,} tokens (--max_seq_len).")
     if columns[0].answers:
         parts.append(_answer_table(columns))
     return "\n\n".join(parts)

@@ -33,13 +33,13 @@ class Score(NamedTuple):
 
 
 @torch.inference_mode()
-def summed_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool]) -> float:
+def summed_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool], window: int | None = None) -> float:
     """Summed over the ids that `scored` marks, which the first cannot be.
 
-    A text longer than the context is scored in windows that lie end to end, so each token counts once.
-    A short last window reaches back for a full context, as lm-eval's does.
+    A text longer than `window`, by default the model's context, is scored in windows that lie end to end,
+    so each token counts once. A short last window reaches back to its full length, as lm-eval's does.
     """
-    window = model.config.max_position_embeddings
+    window = window or model.config.max_position_embeddings
     first = next((index for index in range(1, len(ids)) if scored[index]), len(ids))
     total = 0.0
     for start in range(first, len(ids), window):
@@ -68,18 +68,20 @@ def _window_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool]) -> fl
     return total
 
 
-def score_file(model: Llama, tokenizer: Tokenizer, file: EvalFile, advance: Callable[[int], object]) -> Score:
-    """`advance` is told of the bytes that are done."""
+def score_file(
+    model: Llama, tokenizer: Tokenizer, file: EvalFile, window: int | None, advance: Callable[[int], object]
+) -> Score:
+    """Questions get the model's whole context, and the rest `window`. `advance` is told of the bytes done."""
     score = Score(file, Counter(records=len(file.records)), {})
     if file.kind == "held_out":
-        score.sums.update(_held_out_sums(model, tokenizer, file.path))
+        score.sums.update(_held_out_sums(model, tokenizer, file.path, window))
     for record in file.records:
         if file.kind == "text":
-            sums = _text_sums(model, tokenizer, record)
+            sums = _text_sums(model, tokenizer, record, window)
         elif file.kind == "chat":
-            sums = _chat_sums(model, tokenizer, record[0])
+            sums = _chat_sums(model, tokenizer, record[0], window)
         elif file.kind == "pair":
-            sums = _pair_sums(model, tokenizer, record)
+            sums = _pair_sums(model, tokenizer, record, window)
         else:
             pick, pick_norm = _likeliest_choices(model, tokenizer, record)
             score.picks.setdefault("picks", []).append(pick)
@@ -90,39 +92,39 @@ def score_file(model: Llama, tokenizer: Tokenizer, file: EvalFile, advance: Call
     return score
 
 
-def _held_out_sums(model: Llama, tokenizer: Tokenizer, folder: Path) -> _Sums:
+def _held_out_sums(model: Llama, tokenizer: Tokenizer, folder: Path, window: int | None) -> _Sums:
     """As validation does in training: the documents end to end, with their end tokens."""
     stream = held_out_tokens(folder, tokenizer)
     ids = stream.read(0, len(stream)).tolist()
     # Decoded one by one, or each document but the first would keep some tokenizers' dummy space.
     documents = groupby(ids, key=lambda token: token in tokenizer.controls)
     text = "".join(tokenizer.decode(list(document)) for _, document in documents)
-    return _sums(model, ids, [True] * len(ids), text)
+    return _sums(model, ids, [True] * len(ids), text, window)
 
 
-def _text_sums(model: Llama, tokenizer: Tokenizer, text: str) -> _Sums:
+def _text_sums(model: Llama, tokenizer: Tokenizer, text: str, window: int | None) -> _Sums:
     ids = [tokenizer.start_id, *tokenizer.encode(text)]
-    return _sums(model, ids, [True] * len(ids), text)
+    return _sums(model, ids, [True] * len(ids), text, window)
 
 
-def _chat_sums(model: Llama, tokenizer: Tokenizer, messages: list[Message]) -> _Sums:
+def _chat_sums(model: Llama, tokenizer: Tokenizer, messages: list[Message], window: int | None) -> _Sums:
     ids, trained = tokenizer.encode_chat(messages)
     answers = [message.content for message in messages if is_trained(message)]
-    return _sums(model, ids, trained, "".join(answers))
+    return _sums(model, ids, trained, "".join(answers), window)
 
 
-def _pair_sums(model: Llama, tokenizer: Tokenizer, pair: list[list[Message]]) -> _Sums:
+def _pair_sums(model: Llama, tokenizer: Tokenizer, pair: list[list[Message]], window: int | None) -> _Sums:
     """The chosen answer's, and whether it is likelier per token than the rejected one."""
-    chosen = _chat_sums(model, tokenizer, pair[0])
-    rejected = _chat_sums(model, tokenizer, pair[1])
+    chosen = _chat_sums(model, tokenizer, pair[0], window)
+    rejected = _chat_sums(model, tokenizer, pair[1], window)
     wins = chosen["loss"] / chosen["tokens"] < rejected["loss"] / rejected["tokens"]
     return chosen | {"accuracy": wins, "chance": 0.5}
 
 
-def _sums(model: Llama, ids: list[int], scored: list[bool], text: str) -> _Sums:
+def _sums(model: Llama, ids: list[int], scored: list[bool], text: str, window: int | None) -> _Sums:
     """`text` is what the scored ids spell."""
     return {
-        "loss": summed_loss(model, ids, scored),
+        "loss": summed_loss(model, ids, scored, window),
         "tokens": sum(scored[1:]),
         "bytes": len(text.encode()),
     }

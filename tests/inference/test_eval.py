@@ -1,9 +1,9 @@
+import copy
 import gzip
 import json
 import math
 import random
 import re
-import shutil
 from itertools import combinations
 from pathlib import Path
 
@@ -48,6 +48,10 @@ def evaluate(capsys, *files, model="model"):
     capsys.readouterr()
     call("eval", "--model", model, "--json", "--data", *files)
     return json.loads(capsys.readouterr().out)["results"]
+
+
+def first_table(capsys):
+    return cells(capsys.readouterr().out.split("\n\n")[0])
 
 
 def lm_eval_results(folder):
@@ -184,7 +188,7 @@ def test_a_pair_is_won_by_the_answer_that_is_likelier_per_token_in_transformers(
     assert (pooled["kind"], pooled["pairs"], pooled["accuracy"]) == ("pair", 6, sum(wins) / 6)
     assert each[0]["loss"] == pytest.approx(answers["a"][0], rel=1e-4)
     call("eval", "--model", "model", "--data", "*.jsonl")
-    assert cells(capsys.readouterr().out)[1][:4] == ["*.jsonl", "6 pairs", "accuracy", "50.0%"]
+    assert first_table(capsys)[1][:4] == ["*.jsonl", "6 pairs", "accuracy", "50.0%"]
 
 
 def test_marked_answers_are_not_scored_and_fields_can_be_named(capsys):
@@ -270,7 +274,7 @@ def test_several_models_share_a_table_with_a_row_for_each_name_given(capsys):
     Path("story.txt").write_text("hello 世界", "utf-8")
     flags = ["--model", "model", "other", "--data", "ceval", "story.txt", "cmmlu"]
     call("eval", *flags)
-    table = cells(capsys.readouterr().out)
+    table = first_table(capsys)
     call("eval", *flags, "--json")
     both = json.loads(capsys.readouterr().out)
     assert [row[:4] for row in table if row[0]] == [
@@ -291,6 +295,51 @@ def test_several_models_share_a_table_with_a_row_for_each_name_given(capsys):
         assert pooled == [ceval["accuracy"], None, cmmlu["accuracy"]]
 
 
+def test_one_window_scores_all_the_models_and_questions_keep_each_ones_context(capsys):
+    def report(*flags):
+        call("eval", *flags, "--data", "own", "*.jsonl", "--json")
+        found = json.loads(capsys.readouterr().out)
+        figures = {}
+        for row in found["results"]:
+            figures.setdefault(row.pop("model"), {})[row["kind"]] = row
+        return found["max_seq_len"], figures
+
+    tokenizer = make_tokenizer("ours")
+    for name, context in (("short", 4), ("long", 64)):  # the same weights
+        save_model(Path(name), random_model(tokenizer.vocab_size, context), tokenizer)
+    text = corpus()[0][:60]
+    write_lines("text.jsonl", [{"text": text}])
+    Path("train.txt").write_text("hello the llama")
+    call("data_process", "train.txt", "--val_data", "text.jsonl", "--tokenizer", "long", "--out_dir", "own")
+    write_lines("chats.jsonl", [{"prompt": text, "answer": text}])
+    write_lines("pairs.jsonl", [{"prompt": text, "chosen": text, "rejected": "no"}])
+    write_questions()
+    capsys.readouterr()
+    _, short = report("--model", "short")
+    _, long = report("--model", "long")
+    assert len(short["short"]) == 5
+    assert all(short["short"][kind] != long["long"][kind] for kind in short["short"])
+    windowed = short["short"] | {"choice": long["long"]["choice"]}
+    assert report("--model", "long", "short") == (4, short | {"long": windowed})
+    assert report("--model", "long", "--max_seq_len", 4) == (4, {"long": windowed})
+    stretched = long["long"] | {"choice": short["short"]["choice"]}
+    assert report("--model", "short", "--max_seq_len", 64) == (64, {"short": stretched})
+
+
+def test_the_window_is_printed_where_it_counts(capsys):
+    save_random_model(context=24)
+    Path("story.txt").write_text("hello")
+    write_questions()
+    call("eval", "--model", "model", "--data", "story.txt")
+    output, notices = capsys.readouterr()
+    assert "windows of 24 tokens" in output and "context" not in notices
+    call("eval", "--model", "model", "--data", "story.txt", "--max_seq_len", 2048)
+    output, notices = capsys.readouterr()
+    assert "windows of 2,048 tokens" in output and "model has a context of 24 tokens" in notices
+    call("eval", "--model", "model", "--data", "questions.jsonl")
+    assert "window" not in capsys.readouterr().out
+
+
 def test_python_callers_name_one_model_as_a_string_or_a_path(capsys):
     save_random_model()
     write_questions()
@@ -301,9 +350,10 @@ def test_python_callers_name_one_model_as_a_string_or_a_path(capsys):
 
 
 def test_prompts_get_what_chat_gives_with_seed_0(capsys):
-    save_random_model(context=24)
-    shutil.copytree("model", "base/final")
-    Path("base/settings.json").write_text('{"kind": "pretrain"}')
+    model, tokenizer = save_random_model(context=24)
+    pretrained = copy.copy(tokenizer)
+    pretrained.can_chat = False
+    save_model(Path("base/final"), model, pretrained)
     prompts = ["你好", "a | *b* </s>", "7" * 30]
     Path("prompts.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-8-sig"))
     call("eval", "--model", "base", "model", "--prompts", "prompts.txt", "--json")
