@@ -1,7 +1,7 @@
 """Pretrain a LLaMA on the token shards that data_process.py wrote, or on the shipped sample."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +11,7 @@ from cli import UserError, flag, launch
 from corpus.pretraining import count_tokens, load_pretraining, shared_tokenizer
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_DIR, prepare_sample
-from model import Llama, ModelConfig
+from model import PRESETS, Llama, ModelConfig
 from runtime.hardware import speed_under_hours
 from runtime.plan import choose_plan, preset_for_hours, print_plan
 from runtime.resume import load_config
@@ -185,12 +185,25 @@ def choose_shape(settings: Settings, tokenizer: Tokenizer | None) -> ModelConfig
         "max_position_embeddings": settings.max_seq_len,  # left out: `default_context` in training/shapes.py
         "tie_word_embeddings": {"on": True, "off": False, "auto": None}[settings.tie_embeddings],
     }
-    typed = {name: value for name, value in flags.items() if value is not None}
+    preset = settings.preset or DEFAULT_PRESET
+    for name in _shape_flags(settings):  # a fork's flag reaches the field of its name
+        if settings.was_typed(name) or name not in PRESETS[preset]:
+            flags[name] = getattr(settings, name)
+    changes = {name: value for name, value in flags.items() if value is not None}
     vocab_size = tokenizer.vocab_size if tokenizer else settings.vocab_size or ASSUMED_VOCABULARY
     try:
-        return preset_shape(settings.preset or DEFAULT_PRESET, vocab_size, _corpus_tokens(settings), **typed)
+        return preset_shape(preset, vocab_size, _corpus_tokens(settings), **changes)
     except ValueError as error:
         raise UserError(f"{error}. Change --dim, --n_heads or --n_kv_heads.") from error
+
+
+def _shape_flags(settings: Settings) -> list[str]:
+    """The fields of ModelConfig that are flags too. The vocabulary is the tokenizer's to give."""
+    return [
+        spec.name
+        for spec in fields(ModelConfig)
+        if spec.name != "vocab_size" and hasattr(settings, spec.name)
+    ]
 
 
 def load_data(config: RunConfig) -> Data:

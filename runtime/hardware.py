@@ -26,6 +26,7 @@ class Gpu(NamedTuple):
 
 
 GPUS = [
+    Gpu("RTX 2080 Ti", 53.8, 11, has_bf16=False),
     Gpu("RTX 3060", 25.5, 12),
     Gpu("RTX 3060 Ti", 32.4, 8),
     Gpu("RTX 3070", 40.6, 8),
@@ -51,6 +52,8 @@ GPUS = [
     Gpu("RTX 5080", 112.6, 16),
     Gpu("RTX 5090", 209.5, 32),
     Gpu("T4", 65, 15, has_bf16=False),
+    Gpu("V100", 125, 16, has_bf16=False),
+    Gpu("V100 PCIe", 112, 16, has_bf16=False),
     Gpu("A100", 312, 40),
     Gpu("H100", 989, 80),
     Gpu("H100 PCIe", 756, 80),

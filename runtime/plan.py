@@ -26,6 +26,8 @@ _USABLE = 20 / 24  # of a GPU's memory, for live tensors. The driver and fragmen
 _CHECKPOINTING = {"auto": (False, True), "on": (True,), "off": (False,)}  # to try, in this order
 _MOST_CHECKPOINTS = 7  # the last three, the best, the last healthy, the one before the decay, and a new one
 _LEAST_TOKENS = 10  # for each layer weight, that --hours must have time for to choose a preset
+_WORTH_COMPILING = 120  # seconds of training; a shorter run would spend longer in the compiler than it saves
+_LEAST_UPDATE_SECONDS = 0.02  # on a GPU, where a tiny model's time goes into launching kernels
 _USEFUL_CPU_TOKENS = 2048  # in a micro-batch; a larger one is no faster
 _USEFUL_GPU_TOKENS = 32_768
 
@@ -33,7 +35,7 @@ _USEFUL_GPU_TOKENS = 32_768
 def choose_plan(config: RunConfig, data: Data) -> Plan:
     """The device, the precision, and the micro-batch: --batch_size, or else the best that fits."""
     settings = config.settings
-    base = _base_plan(settings, config.shape)
+    base = replace(_base_plan(settings, config.shape), compile=_should_compile(config))
     _refuse_unsupported(config, base, data)
     counted = count_memory(config, base)
     budget = _memory_budget(settings)
@@ -151,12 +153,26 @@ def _base_plan(settings: TrainSettings, shape: ModelConfig) -> Plan:
         hardware.device,
         hardware.dtype,
         batch_size=1,
-        compile=settings.compile == "on" or (settings.compile == "auto" and hardware.device.type == "cuda"),
         sharded=settings.fsdp and hardware.ranks > 1,
         ranks=hardware.ranks,
         varlen=HAS_VARLEN and hardware.runs_flash(shape.head_dim),
         int8=settings.int8,
     )
+
+
+def _should_compile(config: RunConfig) -> bool:
+    """By the whole run, and not by what is left of it, so that a resumed run rounds as it did."""
+    settings = config.settings
+    recipe = config.recipe
+    if settings.compile != "auto":
+        return settings.compile == "on"
+    if target_hardware(settings).device.type != "cuda":
+        return False
+    update_seconds = recipe.update_tokens / tokens_per_second(settings, config.shape, recipe.max_seq_len)
+    seconds = (recipe.max_steps - config.first_step) * max(update_seconds, _LEAST_UPDATE_SECONDS)
+    if settings.hours:
+        seconds = min(seconds, 3600 * settings.hours)
+    return seconds > _WORTH_COMPILING
 
 
 def _memory_budget(settings: TrainSettings) -> float:

@@ -38,6 +38,7 @@ from training.build import train_state
 from training.config import Objective, Plan
 from training.devices import cap_memory, peak_memory
 from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
+from training.lora import parameter_count
 from training.optimizer import describe_optimizers
 from training.recipe import Recipe
 from training.sample_text import sample_text
@@ -323,7 +324,12 @@ class Run:
         plan = self.state.plan
         earlier = config.record["launches"]
         launch, diff = this_launch(config.settings, plan)
-        self._write_record(launches=[*earlier, launch], micro_batch=plan.batch_size, diverged=False)
+        self._write_record(
+            launches=[*earlier, launch],
+            parameters=sum(map(parameter_count, self.model.parameters())),
+            micro_batch=plan.batch_size,
+            diverged=False,
+        )
         if diff:
             on_main((self.folder / f"code_{launch['code']}.diff").write_bytes, diff)
         if history := on_main(parents_history, self.folder, self._whole_record()):

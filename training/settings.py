@@ -80,7 +80,7 @@ class TrainSettings(Flags):
     recompute: Literal["auto", "on", "off"] = flag("free", "auto", group="speed_and_memory")
     """Gradient checkpointing: trades time for memory. auto: only if nothing fits without it."""
     compile: Literal["auto", "on", "off"] = flag("free", "auto", group="speed_and_memory")
-    """torch.compile the layers and the loss. auto: on an NVIDIA GPU."""
+    """torch.compile the layers and the loss. auto: on an NVIDIA GPU, for a run of over two minutes."""
     fsdp: bool = flag("free", False, group="speed_and_memory")
     """Under torchrun, shard weights, gradients and optimizer state over the ranks."""
     device: str = flag("free", "auto", group="speed_and_memory")

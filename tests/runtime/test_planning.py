@@ -200,3 +200,35 @@ def test_dpos_time_includes_scoring_the_reference(capsys):
         hours, minutes = re.search(r"time: (\d+):(\d+):", capsys.readouterr().out).groups()
         times.append(60 * int(hours) + int(minutes))
     assert times[1] / times[0] == pytest.approx(2.5 / 1.5, rel=0.06)  # it costs half a pass
+
+
+@pytest.mark.parametrize(
+    "name, gpu, gib",
+    [
+        ("Tesla V100-SXM2-32GB", "V100", 32),
+        ("Tesla V100-PCIE-16GB", "V100 PCIe", 16),
+        ("v100", "V100", 16),
+        ("NVIDIA GeForce RTX 2080 Ti", "RTX 2080 Ti", 11),
+        ("2080ti 22g", "RTX 2080 Ti", 22),
+    ],
+)
+def test_gpus_from_before_bf16_are_planned_for_in_fp16(name, gpu, gib, plenty):
+    assert (find_gpu(name).name, find_gpu(name).memory_gib) == (gpu, gib)
+    assert plenty(preset="small", dry_run=True, gpu=name)[1].dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    "flags, compiles",
+    [
+        ({"preset": "tiny", "max_steps": 200, "total_batch_size": 8}, False),
+        ({"preset": "tiny", "max_steps": 200, "total_batch_size": 8, "compile": "on"}, True),
+        ({"preset": "tiny", "max_steps": 10**5, "total_batch_size": 1}, True),
+        ({"preset": "base", "max_steps": 3}, False),
+        ({"preset": "base", "max_steps": 300}, True),
+        ({"preset": "base", "compile": "off"}, False),
+        ({"hours": 0.02}, False),
+        ({"hours": 0.1}, True),
+    ],
+)
+def test_compiling_is_left_out_of_a_run_that_would_be_over_in_two_minutes(flags, compiles, plenty):
+    assert plenty(dry_run=True, gpu="RTX 3090", **flags)[1].compile == compiles

@@ -13,7 +13,7 @@ from scripts import call
 from toys import assert_identical, final_weights, series
 
 import pretrain
-from cli import UserError, parse_flags
+from cli import UserError, flag, parse_flags
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -101,3 +101,15 @@ def test_a_flag_at_its_default_value_counts_as_typed_from_python_and_from_a_shel
         assert typed.was_typed("seed") and not typed.was_typed("optimizer")
         assert replace(typed, optimizer="adamw").was_typed("optimizer")
         assert not replace(typed, optimizer="adamw").was_typed("dtype")
+
+
+@pytest.mark.parametrize("typed, expected", [({}, 2e4), ({"rope_theta": 5e4}, 5e4)])
+def test_a_forks_flag_reaches_the_field_of_its_name(toy, typed, expected):
+    @dataclass(frozen=True)
+    class Settings(pretrain.Settings):
+        rope_theta: float = flag("shape", 2e4)
+
+    run = pretrain.main(Settings(data_dir=toy.data, dim=32, n_layers=1, max_seq_len=32, max_steps=1, **typed))
+    assert json.loads((run / "final/config.json").read_bytes())["rope_theta"] == expected
+    with pytest.raises(UserError, match="Leave out --rope_theta"):
+        pretrain.main(Settings(data_dir=toy.data, init_from=run, rope_theta=1e3))
