@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import tyro
 
 from cli import UserError, command, launch, say
-from corpus.prepare import ShardSettings, prepare
-from corpus.reading.files import distinct, find_splits
+from corpus.prepare import Meta, ShardSettings, prepare
+from corpus.reading.files import distinct, find_splits, resolved
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
 from saved_models.locate import find_tokenizer
 
@@ -33,16 +32,17 @@ def main(settings: Settings) -> None:
     out_dir = settings.out_dir or (_DEFAULT_DIR if settings.sources else SAMPLE_DIR)
     found = find_splits(settings.sources or [SAMPLE_TEXT], settings.val_data, plain_text=True)
     val_files = distinct(path for splits in found for path in splits.validation)
-    files = distinct((path for splits in found for path in splits.train), but=val_files)
-    # A source folder may contain the output of an earlier run.
-    files = [path for path in files if not path.resolve().is_relative_to(out_dir.resolve())] or files
+    train_files = [path for splits in found for path in splits.train]
+    files = _outside(out_dir, distinct(train_files, but=resolved(val_files)))
     named = settings.tokenizer.as_posix() if settings.tokenizer else None
     tokenizer = find_tokenizer(named) if named else None
 
     meta = prepare(files, out_dir, replace(settings, tokenizer=tokenizer), val_files)
 
     _print_table(meta)
-    say(*meta.get("notes", ()), *(note for splits in found for note in splits.notes()))
+    say(*meta.get("notes", ()))
+    for splits in found:
+        say(*splits.notes())
     held_out = sum(size for name, size in meta["shards"].items() if name.startswith("val"))
     sizes = f"{meta['tokens'] - held_out:,} tokens for training, {held_out:,} for validation"
     say(f"{out_dir} holds {sizes}, vocabulary of {meta['vocab_size']:,}")
@@ -53,7 +53,13 @@ def main(settings: Settings) -> None:
     say(f"next: {command('pretrain', *flags)}")
 
 
-def _print_table(meta: dict[str, Any], most: int = 20) -> None:
+def _outside(out_dir: Path, files: list[Path]) -> list[Path]:
+    """A source folder may contain the output of an earlier run."""
+    folder = out_dir.resolve()
+    return [path for path in files if not path.resolve().is_relative_to(folder)] or files
+
+
+def _print_table(meta: Meta, most: int = 20) -> None:
     sources = meta["sources"]
     rows = list(sources.items())[:most]
     if len(sources) > 1:

@@ -11,6 +11,7 @@ from corpus.examples import Examples
 from corpus.finetuning import load_finetuning
 from corpus.rows import Data, assumed_data, made_up_row
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, prepare_sample
+from corpus.show import show_examples
 from model import Llama
 from runtime.hardware import speed_under_hours
 from runtime.plan import choose_plan, print_plan
@@ -132,7 +133,7 @@ def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
         "version": config.data_version,
     }
     if settings.show:
-        say(Examples(**options).show(settings.show))
+        say(show_examples(Examples(**options), settings.show))
         return None
     data = load_finetuning(**options)
     if settings.data:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _GRAM = 5  # characters, not words: Chinese has no spaces
-_BANDS, _ROWS = 16, 12  # with 8 rows, distinct long texts can match by their common 5-grams alone
+_BANDS = 16
+_ROWS = 12  # in a band. With 8, distinct long texts can match by their common 5-grams alone
 _BINS = _BANDS * _ROWS
 _EMPTY = np.uint32(2**32 - 1)
 _MIX = np.uint32(0x9E3779B1)
@@ -27,7 +28,8 @@ class Index:
     def holds(self, keys: np.ndarray) -> np.ndarray:
         found = np.zeros(len(keys), bool)
         for run in self._runs:
-            found |= run[np.minimum(run.searchsorted(keys), len(run) - 1)] == keys
+            nearest = np.minimum(run.searchsorted(keys), len(run) - 1)
+            found |= run[nearest] == keys
         return found
 
     def add(self, keys: np.ndarray) -> np.ndarray:
@@ -35,21 +37,23 @@ class Index:
         flat = keys.ravel()
         distinct, first = np.unique(flat, return_index=True)
         new = ~self.holds(distinct)
-        distinct, first = distinct[new], first[new]
+        distinct = distinct[new]
+        # Merging arrays of like size keeps them few, and sorts each key only a few times.
         while self._runs and len(self._runs[-1]) <= 2 * len(distinct):
             distinct = np.concatenate([self._runs.pop(), distinct])
             distinct.sort()
         if len(distinct):
             self._runs.append(distinct)
         seen = np.ones(len(flat), bool)
-        seen[first] = False
+        seen[first[new]] = False
         return np.asarray(seen.reshape(keys.shape).any(axis=1))
 
 
 def band_keys(texts: Sequence[str]) -> np.ndarray:
     """(N, bands) MinHash keys. Two texts of Jaccard similarity J share one with chance 1-(1-J^rows)^bands."""
     keys = np.empty((len(texts), _BANDS), np.uint64)
-    start = size = 0
+    start = 0
+    size = 0
     for stop, text in enumerate(texts, 1):
         size += len(text) + _BINS
         if size >= _CACHEFUL or stop == len(texts):
@@ -62,7 +66,8 @@ def band_keys(texts: Sequence[str]) -> np.ndarray:
 def _signatures(texts: Sequence[str]) -> np.ndarray:
     """One-permutation MinHash (Li, Owen and Zhang, 2012): hash each n-gram once, keep each bin's least."""
     gap = "\0" * (_GRAM - 1)  # no n-gram spans two texts, and even the shortest text has one
-    characters = np.frombuffer((gap + gap.join(texts) + gap).encode("utf-32-le"), np.uint32)
+    all_text = gap + gap.join(texts) + gap
+    characters = np.frombuffer(all_text.encode("utf-32-le"), np.uint32)
     count = len(characters) - _GRAM + 1
     hashes = np.zeros(count, np.uint32)
     for offset in range(_GRAM):
@@ -70,8 +75,9 @@ def _signatures(texts: Sequence[str]) -> np.ndarray:
         hashes *= _MIX
     hashes ^= hashes >> 15
     hashes *= _MIX
-    bins = np.repeat(np.arange(len(texts)) * _BINS, [len(text) + len(gap) for text in texts])
-    bins += (hashes >> 16) * _BINS >> 16
+    grams_in_each = [len(text) + len(gap) for text in texts]
+    bins = np.repeat(np.arange(len(texts)) * _BINS, grams_in_each)  # the first bin of each n-gram's text
+    bins += (hashes >> 16) * _BINS >> 16  # and the hash's top 16 bits choose among that text's bins
     least = np.full(len(texts) * _BINS, _EMPTY)
     np.minimum.at(least, bins, np.minimum(hashes, _EMPTY - 1))
     return least.reshape(-1, _BINS)

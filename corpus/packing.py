@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +18,36 @@ from corpus.shards import read_array
 
 # A cache's tokens.bin holds the conversations end to end: id * 2, plus 1 where the token is trained on.
 TOKEN = np.dtype("<u4")
-# Of a conversation: its tokens in that file, its place in the user's files, and two hashes of its example.
-# `key` is that of the tokens. `group` decides what is held out, and for a pair is that of the prompt.
-_FIELDS = ("start", "size", "targets", "file", "line", "record")
-ENTRY = np.dtype([*((name, "<i8") for name in _FIELDS), ("key", "<u8"), ("group", "<u8")])
+ENTRY = np.dtype(  # of one conversation
+    [
+        ("start", "<i8"),  # in tokens.bin
+        ("size", "<i8"),
+        ("targets", "<i8"),  # the number of tokens that are trained on
+        ("file", "<i8"),  # these three are its place in the user's files
+        ("line", "<i8"),
+        ("record", "<i8"),
+        ("key", "<u8"),  # the hash of its example's tokens
+        ("group", "<u8"),  # the hash that decides what is held out: for a pair, that of the prompt
+    ]
+)
+PLACE = ["file", "line", "record"]
+
+
+def to_tokens(ids: list[int], trained: list[bool]) -> np.ndarray:
+    return np.array(ids, TOKEN) << 1 | np.frombuffer(bytes(trained), np.uint8)
+
+
+def ids_of(tokens: np.ndarray) -> np.ndarray:
+    return tokens >> 1
+
+
+def trained_mask(tokens: np.ndarray) -> np.ndarray:
+    return (tokens & 1).astype(bool)
 
 
 def read_tokens(path: Path, entries: np.ndarray) -> list[np.ndarray]:
-    return [read_array(path, TOKEN, start, start + size) for start, size, *_ in entries.tolist()]
+    spans = entries[["start", "size"]].tolist()
+    return [read_array(path, TOKEN, start, start + size) for start, size in spans]
 
 
 def pack(sizes: np.ndarray, length: int) -> list[list[int]]:
@@ -53,7 +76,8 @@ def pack_pairs(sizes: np.ndarray, length: int) -> list[list[int]]:
     """Groups of indices into `sizes`, (n, 2). Each takes the largest pair that fits, until none does."""
     waiting: dict[int, list[tuple[int, int]]] = defaultdict(list)  # by the longer side, ordered by the other
     least = np.full(length + 1, length + 1)  # the shortest other side in each of those lists
-    for short, long, item in sorted((*sorted(pair), item) for item, pair in enumerate(sizes.tolist())):
+    pairs = [(min(pair), max(pair), item) for item, pair in enumerate(sizes.tolist())]
+    for short, long, item in sorted(pairs):
         waiting[long].append((short, item))
         least[long] = waiting[long][0][0]
     rows = []
@@ -63,7 +87,8 @@ def pack_pairs(sizes: np.ndarray, length: int) -> list[list[int]]:
         while len(fitting := np.flatnonzero(least[: more_room + 1] <= less_room)):
             long = int(fitting[-1])
             others = waiting[long]
-            short, item = others.pop(bisect_right(others, less_room, key=lambda other: other[0]) - 1)
+            too_long = bisect_right(others, less_room, key=itemgetter(0))  # the first that does not fit
+            short, item = others.pop(too_long - 1)
             least[long] = others[0][0] if others else length + 1
             row.append(item)
             less_room, more_room = sorted((less_room - short, more_room - long))
@@ -93,22 +118,24 @@ class PackedRows:
 
     def join(self, entries: np.ndarray) -> Row:
         """Those conversations as one sequence."""
-        inputs, positions = np.zeros((2, self.length), np.int64)
+        inputs = np.zeros(self.length, np.int64)
+        positions = np.zeros(self.length, np.int64)
         targets = np.full(self.length, IGNORE, np.int64)
         used = 0
         for tokens in read_tokens(self.tokens, entries):
-            ids, trained = np.divmod(tokens.astype(np.int64), 2)
+            ids = ids_of(tokens).astype(np.int64)
             part = slice(used, used + len(ids) - 1)
             inputs[part] = ids[:-1]
-            targets[part] = np.where(trained, ids, IGNORE)[1:]
+            targets[part] = np.where(trained_mask(tokens), ids, IGNORE)[1:]
             positions[part] = np.arange(len(ids) - 1)
             used = part.stop
         positions[used:] = np.arange(self.length - used)  # the unused tail is a conversation of its own
         return Row(inputs, targets, positions)
 
     def locate(self, index: int) -> str:
-        entries = self.entries[self.span(index), 0][["file", "line", "record"]].tolist()
-        return "; ".join(dict.fromkeys(str(Location(self.files[file], *where)) for file, *where in entries))
+        entries = self.entries[self.span(index), 0]
+        places = [Location(self.files[file], line, record) for file, line, record in entries[PLACE].tolist()]
+        return "; ".join(map(str, dict.fromkeys(places)))
 
 
 class PairRow(NamedTuple):

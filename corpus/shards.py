@@ -29,7 +29,8 @@ def token_dtype(vocab_size: int) -> np.dtype:
 def read_array(path: Path, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
     """A copy of part of a file. Each read maps it anew, since a kept map's pages stay resident."""
     try:
-        return np.array(np.memmap(path, dtype, "r", start * dtype.itemsize, (stop - start,)))
+        mapped = np.memmap(path, dtype, "r", offset=start * dtype.itemsize, shape=stop - start)
+        return np.array(mapped)
     except ValueError:
         raise UserError(f"{path} has become shorter while in use. Restore it, or make it again.") from None
 
@@ -38,9 +39,11 @@ class ShardWriter:
     """Documents end to end: BOS if the model expects it, the ids of each piece, and one end token."""
 
     def __init__(self, folder: Path, split: str, tokenizer: Tokenizer) -> None:
-        self._folder, self._split = folder, split
+        self._folder = folder
+        self._split = split
         self._dtype = token_dtype(tokenizer.vocab_size)
-        self._before, self._end = tokenizer.bos, tokenizer.eos_id
+        self._bos = tokenizer.bos
+        self._eos_id = tokenizer.eos_id
         self._document: object = None  # the one that is open
         self._waiting = array("I")
         self._sizes: Counter[str] = Counter()
@@ -51,25 +54,31 @@ class ShardWriter:
             self._write()
         added = len(ids)
         if document != self._document:
-            self._waiting.fromlist(self._before if self._document is None else [self._end, *self._before])
+            self._end_document()
+            self._waiting.fromlist(self._bos)
             self._document = document
-            added += len(self._before) + 1
+            added += len(self._bos) + 1  # its end token is counted now
         self._waiting.fromlist(ids)
         return added
 
     def finish(self) -> dict[str, int]:
         """Returns the number of tokens in each file."""
-        if self._document is not None:
-            self._waiting.append(self._end)
+        self._end_document()
         self._write()
         return dict(self._sizes)
+
+    def _end_document(self) -> None:
+        if self._document is not None:
+            self._waiting.append(self._eos_id)
 
     def _write(self) -> None:
         ids = np.array(self._waiting, self._dtype)
         self._waiting = array("I")
         while len(ids):
             number, used = divmod(self._sizes.total(), _SHARD_TOKENS)
-            part, ids = ids[: _SHARD_TOKENS - used], ids[_SHARD_TOKENS - used :]
+            room = _SHARD_TOKENS - used
+            part = ids[:room]
+            ids = ids[room:]
             name = f"{self._split}_{number:05}.bin"
             with (self._folder / name).open("ab") as file:
                 file.write(part.tobytes())
@@ -105,7 +114,8 @@ class TokenStream:
             start = end
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return np.concatenate([self._ids(*span) for span in self.spans(start, stop)]).astype(np.int64)
+        parts = [self._ids(*span) for span in self.spans(start, stop)]
+        return np.concatenate(parts).astype(np.int64)
 
     def _ids(self, path: Path, first: int, last: int) -> np.ndarray:
         ids = read_array(path, self._dtype, first, last)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from cli import UserError, notice
 from corpus.pretraining import held_out_tokens, is_data_folder
 from corpus.reading import record_shapes as shapes
-from corpus.reading.cleaning import RoundTrip
-from corpus.reading.file_formats import open_text
-from corpus.reading.files import container, find_files
+from corpus.reading.containers import container
+from corpus.reading.conversations import to_messages, user_turns
+from corpus.reading.files import find_files
 from corpus.reading.reader import Reader
 from corpus.reading.records import BadRecord, Fields, UnknownShape, undecodable
+from corpus.reading.round_trip import RoundTrip
 from corpus.reading.tables import Header
+from corpus.reading.text_files import open_text
 from inference.questions import LAYOUT, holds_questions, read_questions
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
@@ -73,15 +75,17 @@ def _kind(reader: Reader, path: Path) -> str:
         return "choice"
     remedy = f"Name its fields with --text_field, or with --prompt_field and --answer_field. {LAYOUT}"
     records = reader.records(path, Header(shapes.TEXT_HEADERS, remedy))
-    for _, fields in islice(records, 1 if container(path) == "text" else 50):
-        if container(path) == "text" and re.search(_RECORDS, fields["text"]):
+    is_text = container(path) == "text"
+    for _, fields in islice(records, 1 if is_text else 50):
+        if is_text and re.search(_RECORDS, fields["text"]):
             advice = "Rename it to .jsonl or .csv, or score it as prose with --text_field text"
             raise UserError(f"{path}: looks like JSON Lines or questions, not prose. {advice}. {LAYOUT}.")
         with suppress(BadRecord):
-            if "text" not in fields and shapes.to_messages(shapes.instances(fields)[0]):
+            if "text" not in fields and to_messages(shapes.instances(fields)[0]):
                 return "chat"
         # A choice such as "text" can pass for a header, and then its answer's letter names a column.
-        if container(path) == "table" and len(fields) >= 5 and len(fields.keys() & set("abcd")) == 1:
+        letters = fields.keys() & set("abcd")
+        if container(path) == "table" and len(fields) >= 5 and len(letters) == 1:
             raise UserError(f"{path}: looks like questions with no header. {LAYOUT}.")
     return "text"
 
@@ -113,10 +117,14 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
 
 def _prompt(fields: Fields, name: str | None) -> list[Message]:
     try:
-        turns = shapes.to_messages(fields, name)
+        turns = to_messages(fields, name)
     except UnknownShape:  # it has no answer, or is only text
         blank = {"output": ""} | ({"user": fields["text"]} if "text" in fields else {})
-        turns = shapes.to_messages(Fields(blank | fields), name)
-    asked = [at for at, turn in enumerate(turns) if turn.role == "user"] or [-1]
-    last = any(map(fields.get, [*_PROMPT_FIELDS, "history"]))  # the turns before a prompt are its context
-    return turns[: asked[-1 if last else 0] + 1]
+        turns = to_messages(Fields(blank | fields), name)
+    asked = user_turns(turns)
+    if not asked:
+        return []
+    has_prompt_field = any(map(fields.get, [*_PROMPT_FIELDS, "history"]))
+    # The turns before a prompt are its context. A whole chat is asked from its start.
+    last = asked[-1] if has_prompt_field else asked[0]
+    return turns[: last + 1]

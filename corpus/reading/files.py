@@ -1,41 +1,26 @@
-"""Which files a user means, the format that each name promises, and progress through them."""
+"""Which files a user means, and which of them are a data set's other splits."""
 
 import glob
 import hashlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from cli import UserError, notice
+from corpus.reading.containers import CONTAINERS, container
+from corpus.revisions import rules_of
 from corpus.rows import DATA_VERSION
 
-_CONTAINERS = {
-    **dict.fromkeys((".txt", ".md", ".markdown"), "text"),
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "table"),
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".xlsx": "xlsx",
-}
-_BINARY = ("parquet", "arrow", "xlsx")  # these compress themselves
-_COMPRESSED = (".gz", ".zst")
 # The words that Hugging Face's `datasets` knows, as in wiki.test.txt and dev-00000.parquet.
 _WORDS = "(?P<train>train(ing)?)|(?P<validation>val(id|idation)?|dev)|(?P<test>test(ing)?|eval(uation)?)"
 _SPLIT = re.compile(rf"(?i)(?<![^-._\d])(?:{_WORDS})(?![^-._\d])")
 _CARD = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)[-._]")
-
-
-def container(path: Path) -> str | None:
-    """One of the values in the table above, or None for a file that we do not read."""
-    compressed = path.suffix.lower() in _COMPRESSED
-    kind = _CONTAINERS.get(Path(path.stem if compressed else path.name).suffix.lower())
-    return None if compressed and kind in _BINARY else kind
 
 
 def _is_bookkeeping(path: Path) -> bool:
@@ -47,8 +32,7 @@ def _is_bookkeeping(path: Path) -> bool:
 
 def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
     """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
-    read = {ending: kind for ending, kind in _CONTAINERS.items() if plain_text or kind != "text"}
-    formats = f"{', '.join(read)}, and the text formats also as .gz or .zst"
+    kinds = set(CONTAINERS.values()) if plain_text else set(CONTAINERS.values()) - {"text"}
     found: list[Path] = []
     for source in map(os.path.expanduser, sources):
         # Tried as a name first, since real names hold brackets too.
@@ -56,9 +40,11 @@ def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[P
         if not matches:
             raise UserError(f"{source}: no such file or folder, and no file matches it as a pattern.")
         walked = [item for match in sorted(matches) for item in _walk(Path(match))]
-        files = [path for path, kind in walked if kind in read.values()]
-        passed_over = [path for path, kind in walked if kind not in read.values()]
+        files = [path for path, kind in walked if kind in kinds]
+        passed_over = [path for path, kind in walked if kind not in kinds]
         if not files:
+            extensions = ", ".join(ending for ending, kind in CONTAINERS.items() if kind in kinds)
+            formats = f"{extensions}, and the text formats also as .gz or .zst"
             raise UserError(f"{source}: no file in a format that is read here. Those are {formats}.")
         if passed_over:
             notice(f"passed over {len(passed_over)} (hidden, or not data read here): {_listed(passed_over)}")
@@ -66,12 +52,16 @@ def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[P
     return distinct(found)
 
 
-def distinct(files: Iterable[Path], but: Iterable[Path] = ()) -> list[Path]:
-    """Each file once, under its first spelling; and none that is in `but`."""
-    found: dict[Path, Any] = dict.fromkeys(map(Path.resolve, but))
+def distinct(files: Iterable[Path], but: Container[Path] = ()) -> list[Path]:
+    """Each file once, under its first spelling; and none whose resolved path is in `but`."""
+    found: dict[Path, Path] = {}
     for file in files:
         found.setdefault(file.resolve(), file)
-    return list(filter(None, found.values()))
+    return [file for resolved, file in found.items() if resolved not in but]
+
+
+def resolved(files: Iterable[Path]) -> set[Path]:
+    return {file.resolve() for file in files}
 
 
 class Splits(NamedTuple):
@@ -95,64 +85,89 @@ class Splits(NamedTuple):
         ]
 
 
-def tell_splits(name: str, files: list[Path]) -> Splits:
-    """Beside a training split, a data set's other splits and its card are not to be trained on."""
-    trains: dict[Path, set[str]] = {}  # by folder: how the names of its training splits start
-    for folder, start, kind in chain.from_iterable(map(_split_names, files)):
-        if kind == "train":
-            trains.setdefault(folder, set()).add(start)
-    found: dict[str, list[Path]] = {"train": [], "validation": [], "test": []}
-    for path in files:
-        kinds = [
-            kind
-            for folder, start, kind in _split_names(path)
-            if kind != "train" and folder in trains and (not start or {start, ""} & trains[folder])
-        ]
-        is_card = _CARD.match(path.name) and any(folder.is_relative_to(path.parent) for folder in trains)
-        found["test" if is_card else next(iter(kinds), "train")].append(path)
-    return Splits(name, *found.values())
+class _SplitName(NamedTuple):
+    """A file or folder that is named as a split."""
+
+    folder: Path  # which it lies in
+    prefix: str  # what comes before the split's word, such as "wiki."
+    split: str  # train, validation or test
 
 
-def _split_names(path: Path) -> Iterator[tuple[Path, str, str]]:
-    """For each part of `path` that is named as a split: its folder, the name's start, and the split."""
+def _split_names(path: Path) -> Iterator[_SplitName]:
+    """Of the file itself, and then of each folder above it."""
     for part in (path, *path.parents):
         if found := _SPLIT.search(part.name):
-            yield part.parent, part.name[: found.start()].lower(), str(found.lastgroup)
+            prefix = part.name[: found.start()].lower()
+            yield _SplitName(part.parent, prefix, str(found.lastgroup))
+
+
+def tell_splits(name: str, files: list[Path]) -> Splits:
+    """Beside a training split, a data set's other splits and its card are not to be trained on."""
+    names = {path: list(_split_names(path)) for path in files}
+    train_prefixes: dict[Path, set[str]] = defaultdict(set)  # by folder
+    for path in files:
+        for folder, prefix, split in names[path]:
+            if split == "train":
+                train_prefixes[folder].add(prefix)
+    card_folders = {above for folder in train_prefixes for above in (folder, *folder.parents)}
+
+    def split_of(path: Path) -> str:
+        if _CARD.match(path.name) and path.parent in card_folders:
+            return "test"
+        for folder, prefix, split in names[path]:
+            beside = train_prefixes.get(folder, set())
+            # blood_test.csv does not belong to how_to_train.csv.
+            same_set = not prefix or prefix in beside or "" in beside
+            if split != "train" and beside and same_set:
+                return split
+        return "train"
+
+    found: dict[str, list[Path]] = defaultdict(list)
+    for path in files:
+        found[split_of(path)].append(path)
+    return Splits(name, found["train"], found["validation"], unread=found["test"])
 
 
 def find_splits(
     sources: Sequence[Any], val_sources: Sequence[Any], plain_text: bool, version: int = DATA_VERSION
 ) -> list[Splits]:
     """Those of each source, and last the files of `val_sources`, which may lie in a folder of the first."""
-    if version == 1:
-        found = [Splits(" ".join(map(str, sources)), find_files(sources, plain_text))]
-    else:
+    if rules_of(version).separates_entries:
         found = [tell_splits(str(source), find_files([source], plain_text)) for source in sources]
+    else:
+        found = [Splits(_one_name(sources), find_files(sources, plain_text))]
     if not val_sources:
         return found
+
     val_files = find_files(val_sources, plain_text)
-    found = [
-        Splits(name, distinct(train, val_files), [], distinct([*validation, *unread], val_files))
-        for name, train, validation, unread in found
-    ]
-    if not any(splits.train for splits in found):
+    held = resolved(val_files)
+    remaining = []
+    for name, train, validation, unread in found:
+        unread = distinct([*validation, *unread], but=held)  # `val_sources` take a validation split's place
+        remaining.append(Splits(name, distinct(train, but=held), [], unread))
+    if not any(splits.train for splits in remaining):
         raise UserError("--val_data names every file, so none is left to train on. Hold out other files.")
-    return [*found, Splits(" ".join(map(str, val_sources)), [], val_files)]
+    return [*remaining, Splits(_one_name(val_sources), [], val_files)]
+
+
+def _one_name(sources: Sequence[Any]) -> str:
+    return " ".join(map(str, sources))
 
 
 def files_to_score(source: str) -> list[Path]:
     """Beside a data set's other splits, its training split and its card say nothing of a model."""
     files = find_files([source])
     splits = tell_splits(source, files)
-    names = chain.from_iterable(map(_split_names, [*splits.validation, *splits.unread]))
-    sets = {folder for folder, _, kind in names if kind != "train"}  # the folders that hold other splits
+    data_sets = set()  # the folders that hold other splits
+    for path in (*splits.validation, *splits.unread):
+        data_sets |= {name.folder for name in _split_names(path) if name.split != "train"}
     unfit = [path for path in splits.unread if _CARD.match(path.name)]
     for path in splits.train:
-        if any(kind == "train" and folder in sets for folder, _, kind in _split_names(path)):
+        if any(name.split == "train" and name.folder in data_sets for name in _split_names(path)):
             unfit.append(path)
     if unfit:
         notice(f"passed over the training split or the card of {source}: {_listed(unfit)}")
-    return distinct(files, but=unfit)
+    return distinct(files, but=resolved(unfit))
 
 
 def digest(value: object) -> str:
@@ -166,7 +181,8 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def _listed(paths: Sequence[Path]) -> str:
-    return ", ".join(map(str, paths[:10])) + (", ..." if len(paths) > 10 else "")
+    shown = ", ".join(map(str, paths[:10]))
+    return f"{shown}, ..." if len(paths) > 10 else shown
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str | None]]:
@@ -176,11 +192,15 @@ def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[Path, 
     elif path.is_dir() and path.resolve() not in ancestors:  # a link may lead back up
         for child in sorted(path.iterdir()):
             yield from _walk(child, (*ancestors, path.resolve()))
+    elif path.is_file() and not _is_bookkeeping(path):
+        yield path, container(path)
     else:
-        yield path, container(path) if path.is_file() and not _is_bookkeeping(path) else None
+        yield path, None
 
 
 class _Lines(tqdm):
+    """For a log file, where a bar that redraws itself would be noise."""
+
     @staticmethod
     def status_printer(file: Any) -> Callable[[str], None]:
         return lambda line: notice(line) if line else None
@@ -188,7 +208,8 @@ class _Lines(tqdm):
 
 def progress(label: str, files: Sequence[Path]) -> tqdm:
     total = sum(path.stat().st_size for path in files)
-    options = {"desc": label, "total": total, "unit": "B", "unit_scale": True, "leave": False, "smoothing": 0}
+    options = {"desc": label, "total": total, "leave": False, "smoothing": 0}
+    options |= {"unit": "B", "unit_scale": True}
     if sys.stderr.isatty():
         return tqdm(**options)
     return _Lines(**options, ncols=0, mininterval=10, maxinterval=60, delay=10)

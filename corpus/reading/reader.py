@@ -9,9 +9,14 @@ from typing import IO, Any
 
 from cli import UserError, shell_line
 from corpus.reading import record_shapes as shapes
-from corpus.reading.cleaning import MARKER, RoundTrip, clean, split_documents, without_markers
-from corpus.reading.file_formats import Continuation, open_text, parse_arrow, parse_json, parse_text, pieces
-from corpus.reading.files import container, refuse_lfs_pointer
+from corpus.reading.arrow_files import parse_arrow
+from corpus.reading.cleaning import ROLES, clean
+from corpus.reading.containers import TEXT_CONTAINERS, container
+from corpus.reading.conversations import to_messages, to_pair
+from corpus.reading.documents import to_texts
+from corpus.reading.files import refuse_lfs_pointer
+from corpus.reading.json_files import parse_json
+from corpus.reading.markers import MARKER, split_documents, without_markers
 from corpus.reading.records import (
     WRONG_ENCODING,
     BadRecord,
@@ -19,10 +24,15 @@ from corpus.reading.records import (
     Location,
     Parsed,
     UnknownShape,
+    field_name,
     joined,
     unfolded,
 )
+from corpus.reading.round_trip import RoundTrip
 from corpus.reading.tables import Header, parse_table, parse_workbook
+from corpus.reading.text_files import Continuation, open_text, parse_text, pieces
+from corpus.reading.turns import with_tools
+from corpus.revisions import rules_of
 from corpus.rows import DATA_VERSION
 from tokenizer.chat_format import Message
 
@@ -42,35 +52,57 @@ class Reader:
     round_trip: RoundTrip | None = None  # drops or refuses text that its tokenizer loses
 
     def __post_init__(self) -> None:
-        for flag in ("text_field", "prompt_field", "answer_field"):
-            setattr(self, flag, (getattr(self, flag) or "").strip().lower())
+        self.text_field = field_name(self.text_field or "")
+        self.prompt_field = field_name(self.prompt_field or "")
+        self.answer_field = field_name(self.answer_field or "")
+        self._rules = rules_of(self.version)
         self.on_progress: Callable[[int], object] = lambda size: None  # told of each run of bytes read
         self.counts: Counter[str] = Counter()  # what was skipped, dropped or mended, by reason
         self._left_out: dict[str, Counter[str]] = defaultdict(Counter)  # records by unused field or role
 
     def documents(self, path: Path) -> Iterator[tuple[Location, str]]:
         """A long text comes in pieces. Each after the first is a `Continuation`, which is a kind of `str`."""
-        kind = container(path)
-        name = None if kind == "text" else self.text_field
+        headers = [{self.text_field}] if self.text_field else shapes.TEXT_HEADERS
+        header = Header(headers, shapes.TEXT_REMEDY)
+        if container(path) == "text":
+            return self._read(path, header, self._running_text)
+        if container(path) in ("table", "xlsx"):
+            return self._read(path, header, self._row_documents)
+        return self._read(path, header, self._documents)
 
-        def read(record: Fields) -> Iterator[str]:
-            lines = unfolded(record.get(name)) if name and kind in ("table", "xlsx") else None
-            if name and lines and isinstance(lines, list) and all(isinstance(line, str) for line in lines):
-                record[name] = lines
-            turns = shapes.to_texts(record, name)
-            parts = split_documents(turns[0]) if len(turns) == 1 else turns
-            is_piece = kind == "text" and len(parts) == 1
-            first, last = (record["first"], record["last"]) if is_piece else (True, True)
-            texts = [without_markers(part, self.counts, first, last) for part in parts]
-            for text in texts if len(turns) == 1 else [joined(*texts)]:
-                if not text or text.isspace():
-                    self.counts["empty"] += 1
-                elif len(text) > _MAX_DOCUMENT:
-                    yield from pieces(text)
-                else:
-                    yield text if first else Continuation(text)
+    def _running_text(self, piece: Fields) -> Iterator[str]:
+        if len(split_documents(piece["text"])) > 1:
+            yield from self._texts(split_documents(piece["text"]))
+            return
+        text = without_markers(piece["text"], self.counts, at_start=piece["first"], at_end=piece["last"])
+        if not text.strip():
+            self.counts["empty"] += 1
+        else:
+            yield text if piece["first"] else Continuation(text)
 
-        return self._read(path, Header([{name}] if name else shapes.TEXT_HEADERS, shapes.TEXT_REMEDY), read)
+    def _row_documents(self, row: Fields) -> Iterator[str]:
+        """A named cell may spell a list of lines."""
+        if self.text_field:
+            lines = unfolded(row.get(self.text_field))
+            if lines and isinstance(lines, list) and all(isinstance(line, str) for line in lines):
+                row[self.text_field] = lines
+        return self._documents(row)
+
+    def _documents(self, record: Fields) -> Iterator[str]:
+        turns = to_texts(record, self.text_field)
+        if len(turns) == 1:
+            return self._texts(split_documents(turns[0]))
+        return self._texts([joined(*(without_markers(turn, self.counts) for turn in turns))])
+
+    def _texts(self, documents: list[str]) -> Iterator[str]:
+        for document in documents:
+            text = without_markers(document, self.counts)
+            if not text or text.isspace():
+                self.counts["empty"] += 1
+            elif len(text) > _MAX_DOCUMENT:
+                yield from pieces(text)
+            else:
+                yield text
 
     def conversations(self, path: Path, pairs: bool = False) -> Parsed:
         """Each record's one conversation or, of `pairs`, its chosen and its rejected one.
@@ -79,14 +111,15 @@ class Reader:
         """
         if container(path) == "text":
             raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
-        headers, remedy = shapes.CHAT_HEADERS, shapes.PAIR_REMEDY if pairs else shapes.CHAT_REMEDY
+        headers = shapes.CHAT_HEADERS
+        remedy = shapes.PAIR_REMEDY if pairs else shapes.CHAT_REMEDY
         if named := {name for name in (self.prompt_field, self.answer_field) if name}:
             headers = [named]
             remedy += f" (every file must have what you named: {', '.join(sorted(named))})"
         return self._read(path, Header(headers, remedy), self._pair if pairs else self._chat)
 
     def _chat(self, record: Fields) -> Iterator[list[list[Message]]]:
-        messages = shapes.to_messages(record, self.prompt_field, self.answer_field)
+        messages = to_messages(record, self.prompt_field, self.answer_field)
         if messages := self._clean(record, messages, self.counts):
             if not self.answer_field and shapes.chosen_field(record):
                 self.counts["preference pairs, of which only the chosen answer is used"] += 1
@@ -96,7 +129,7 @@ class Reader:
         """Only the last answers differ, and are trained on."""
         sides = []
         counts: Counter[str] = Counter()
-        for messages in shapes.to_pair(record, self.prompt_field):
+        for messages in to_pair(record, self.prompt_field):
             side_counts: Counter[str] = Counter()
             sides.append(self._clean(record, messages, side_counts))
             counts |= side_counts  # so that a pair counts once
@@ -112,10 +145,10 @@ class Reader:
             yield sides
 
     def _clean(self, record: Fields, messages: list[Message], counts: Counter[str]) -> list[Message]:
-        unknown = {role for role, _ in messages} - {"system", "user", "assistant", "tool"}
+        unknown = {turn.role for turn in messages} - {*ROLES, "tool"}
         self._leave_out("roles not known", *unknown)
-        if self.version > 1:
-            messages = shapes.with_tools(record, messages)
+        if self._rules.checks_chats:
+            messages = with_tools(record, messages)
             messages = [turn._replace(content=without_markers(turn.content, counts)) for turn in messages]
             if any(MARKER.search(turn.content) for turn in messages):
                 counts["records with a marker such as </s> inside a turn, kept as text"] += 1
@@ -188,13 +221,16 @@ class Reader:
             if kind in ("parquet", "arrow"):
                 yield from parse_arrow(path, file)
             elif kind == "xlsx":
-                yield from parse_workbook(path, file, header, partial(self._leave_out, "sheets not used"))
+                pass_over = partial(self._leave_out, "sheets not used")
+                yield from parse_workbook(path, file, header, pass_over)
             elif "\0" in text().read(100):  # UTF-16 can pass for UTF-8, and would be misread
                 raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16.")
             elif kind == "table":
                 yield from parse_table(path, text, header)
+            elif kind == "json":
+                yield from parse_json(path, text)
             else:
-                yield from parse_text(path, text()) if kind == "text" else parse_json(path, text)
+                yield from parse_text(path, text())
         except UserError:
             raise
         except Exception as error:  # the errors of gzip, zip, XML, openpyxl and pyarrow have no common base
@@ -202,11 +238,12 @@ class Reader:
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
-    if isinstance(error, UnicodeError) and container(path) in ("text", "json", "table"):
+    if isinstance(error, UnicodeError) and container(path) in TEXT_CONTAINERS:
         return UserError(f"{path}: {WRONG_ENCODING}.")
     if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
         unpack = shell_line("zstd", "-d", "--long=31", path)
         return UserError(f"{path}: has too long a zstd window. Unpack it first: {unpack}")
     packed = {".gz": "whole gzip", ".zst": "whole zstd"}.get(path.suffix.lower())
-    kind, cause = packed or f"readable {container(path)}", str(error) or type(error).__name__
+    kind = packed or f"readable {container(path)}"
+    cause = str(error) or type(error).__name__
     return UserError(f"{path}: not a {kind} file ({cause}). It is damaged: download or save it again.")

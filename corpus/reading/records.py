@@ -19,7 +19,8 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         line = f", line {self.line}" if self.line else ""
-        return f"{self.path}{line}" + (f", record {self.record}" if self.record else "")
+        record = f", record {self.record}" if self.record else ""
+        return f"{self.path}{line}{record}"
 
 
 Parsed = Iterator[tuple[Location, Any]]  # what a parser yields. A value may be a BadRecord
@@ -56,6 +57,11 @@ def undecodable(text: str) -> BadRecord | None:
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|[}\]])(\s+(?=['"{\[]))?""")
 
 
+def field_name(name: Any) -> str:
+    """Letter case, and the space around a name, do not matter."""
+    return str(name).strip().lower()
+
+
 class Fields(dict[str, Any]):
     """An object's fields under lower-case names.
 
@@ -65,7 +71,7 @@ class Fields(dict[str, Any]):
     def __init__(self, value: Any) -> None:
         if not isinstance(value, dict):
             raise BadRecord("not an object with fields", f"found {str(value)[:40]!r}")
-        super().__init__({str(name).strip().lower(): item for name, item in value.items()})
+        super().__init__({field_name(name): item for name, item in value.items()})
         if len(self) < len(value):  # of "Text" and "text", the second is the one we know
             self.update({name: value[name] for name in self if name in value})
         if "" in self:  # a column with no name. `first` returns "" to mean that no field was found
@@ -86,24 +92,37 @@ class Fields(dict[str, Any]):
     def first(self, *names: str) -> str:
         """Which of `names` is here, if any. Parquet gives every record every column, so a null gives way."""
         here = [name for name in names if name in self]
-        return next((name for name in here if self.get(name) is not None), here[0] if here else "")
+        for name in here:
+            if self.get(name) is not None:
+                return name
+        return here[0] if here else ""
 
     def mark(self, name: str) -> bool | None:
         """True or false, however it is spelled. None for other text, and for a field already read as text."""
-        word = "" if name in self._used else str(self.get(name)).strip().lower()
-        value = {"true": True, "yes": True, "false": False, "no": False}.get(word)
-        with suppress(ValueError):
-            value = None if word == "nan" else float(word) > 0
+        if name in self._used:
+            return None
+        value = _truth(self.get(name))
         if value is not None:
             self._marks.add(name)
         return value
 
     def unused(self) -> set[str]:
-        names = {name for name in self.keys() - self._used - self._marks if _holds_text(self.get(name))}
+        unread = self.keys() - self._used - self._marks
+        names = {name for name in unread if _holds_text(self.get(name))}
         return names.union(*(inner.unused() for inner in self.inner))
 
     def found(self) -> str:
         return f"fields found: {', '.join(self)[:200] or 'none'}"
+
+
+def _truth(value: Any) -> bool | None:
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "false", "no"):
+        return word in ("true", "yes")
+    try:
+        return None if word == "nan" else float(word) > 0
+    except ValueError:
+        return None
 
 
 def _holds_text(value: Any) -> bool:
@@ -141,9 +160,13 @@ def unfolded(value: Any) -> Any:
         with suppress(ValueError, ArithmeticError, RecursionError):
             return json.loads(value, parse_float=Decimal, strict=False)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            with_commas = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], value.strip())
-            return ast.literal_eval(with_commas)
+            return ast.literal_eval(_ITEM.sub(_with_comma, value.strip()))
     return value
+
+
+def _with_comma(found: re.Match[str]) -> str:
+    item, gap = found.groups()
+    return f"{item}," if gap else item
 
 
 def as_list(value: Any) -> list[Any]:

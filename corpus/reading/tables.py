@@ -17,7 +17,13 @@ _SEPARATORS = ",;\t"
 _BLANK = _SEPARATORS + '" \n'
 _HEAD = 50  # lines in which the header is looked for
 _Head = dict[int, dict[str, list[str]]]  # by line, blank ones left out: its cells under each separator
-_Found = tuple[int, str, list[str]]  # the lines before the first record, the separator, the columns' names
+_NO_SEPARATOR = "\x1f"  # for a single column, so that its commas need no quotes
+
+
+class _Layout(NamedTuple):
+    skip: int  # the lines before the first record
+    separator: str
+    names: list[str]  # of the columns
 
 
 class Header(NamedTuple):
@@ -30,7 +36,8 @@ class Header(NamedTuple):
 
 def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) -> Parsed:
     csv.field_size_limit(2 * MAX_RECORD)  # so that the limit on the whole record is met first
-    lines = open_text().read(MAX_RECORD // 16).split("\n")[:_HEAD]
+    start = open_text().read(MAX_RECORD // 16)
+    lines = start.split("\n")[:_HEAD]
     head = {
         number: {separator: _first_row([text], separator) for separator in _SEPARATORS}
         for number, text in enumerate(lines, 1)
@@ -50,8 +57,10 @@ def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) ->
         return _records(_csv_rows(path, open_text(), skip, dialect), names, remedy)
 
     def faults(quoting: Any) -> int:
+        """Counted up to _HEAD."""
+        bad_rows = (row for _, row in read(quoting) if isinstance(row, BadRecord))
         with suppress(UserError):
-            return len(list(islice((1 for _, row in read(quoting) if isinstance(row, BadRecord)), _HEAD)))
+            return len(list(islice(bad_rows, _HEAD)))
         return _HEAD
 
     # Spreadsheets quote a TSV's cells, and most scripts do not: there, a quote is part of the text.
@@ -66,7 +75,8 @@ def _csv_rows(path: Path, file: IO[str], skip: int, dialect: dict[str, Any]) -> 
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for text in islice(iter(lambda: file.readline(MAX_RECORD + 1), ""), skip, None):
+        all_lines = iter(lambda: file.readline(MAX_RECORD + 1), "")
+        for text in islice(all_lines, skip, None):
             size += len(text)
             if size > MAX_RECORD:
                 raise UserError(f"{Location(path, line + 1)}: {TOO_LARGE}, or close its quote.")
@@ -74,7 +84,8 @@ def _csv_rows(path: Path, file: IO[str], skip: int, dialect: dict[str, Any]) -> 
 
     rows = csv.reader(lines(), strict=True, **dialect)
     while True:
-        line, size = skip + rows.line_num, 0
+        line = skip + rows.line_num  # the last one before this row
+        size = 0
         try:
             cells = next(rows)
             yield Location(path, line + 1), undecodable("".join(cells)) or cells
@@ -88,31 +99,37 @@ def _csv_rows(path: Path, file: IO[str], skip: int, dialect: dict[str, Any]) -> 
 
 def parse_workbook(path: Path, file: IO[bytes], header: Header, pass_over: Callable[[str], None]) -> Parsed:
     """Each visible sheet that has a header."""
-    sheets = import_extra("openpyxl", "xlsx").load_workbook(file, read_only=True, data_only=True).worksheets
+    workbook = import_extra("openpyxl", "xlsx").load_workbook(file, read_only=True, data_only=True)
+    sheets = workbook.worksheets
     refusals = []
+    has_data = False
     for sheet in sheets:
         name = path.with_name(f"{path.name}, sheet {sheet.title}") if len(sheets) > 1 else path
         sheet.reset_dimensions()  # the stated size counts cells that are only formatted, and may be too small
         width = max((len(cells) for _, cells in _sheet_rows(sheet, 0)), default=0)
-        head = {number: {",": cells} for number, cells in islice(_sheet_rows(sheet, width), _HEAD)}
+        first_rows = islice(_sheet_rows(sheet, width), _HEAD)
+        head = {number: {",": cells} for number, cells in first_rows}
         visible = sheet.sheet_state == "visible"
-        if visible and (found := _find_header(name, head, {",": width}, header)):
-            skip, _, names = found
-            rows = ((Location(name, line), cells) for line, cells in _sheet_rows(sheet, width) if line > skip)
-            yield from _records(rows, names, "Remove the others")
+        if visible and (layout := _find_header(name, head, {",": width}, header)):
+            has_data = True
+            numbered = _sheet_rows(sheet, width)
+            rows = ((Location(name, line), cells) for line, cells in numbered if line > layout.skip)
+            yield from _records(rows, layout.names, "Remove the others")
         elif head:
             hidden = UserError(f"{name}: is hidden. Unhide the sheet that holds the data.")
             refusals.append(_no_header(name, head, header) if visible else hidden)
             pass_over(sheet.title)
-    if refusals and len(refusals) == sum(any(_sheet_rows(sheet, 0)) for sheet in sheets):
+    if refusals and not has_data:
         raise refusals[0]
 
 
 def _sheet_rows(sheet: Any, width: int) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold a value, by number, each up to its last value or padded to `width`."""
     for number, row in enumerate(sheet.values, 1):
-        if filled := [column for column, value in enumerate(row, 1) if value not in (None, "")]:
-            yield number, [*map(_cell_text, row[: filled[-1]]), *[""] * (width - filled[-1])]
+        filled = [column for column, value in enumerate(row, 1) if value not in (None, "")]
+        if filled:
+            cells = [_cell_text(value) for value in row[: filled[-1]]]
+            yield number, cells + [""] * (width - len(cells))
 
 
 def _cell_text(value: Any) -> str:
@@ -144,35 +161,49 @@ def _names(cells: Sequence[str]) -> list[str]:
 
 def _first_row(lines: Iterable[str], separator: str) -> list[str]:
     with suppress(csv.Error):
-        return next(filter(any, csv.reader(lines, delimiter=separator, skipinitialspace=True)), [])
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        return next((row for row in rows if any(row)), [])
     return []
 
 
-def _find_header(path: Path, head: _Head, widths: dict[str, int], header: Header) -> _Found | None:
+def _find_header(path: Path, head: _Head, widths: dict[str, int], header: Header) -> _Layout | None:
     for number, following in pairwise([*head, 0]):
-        below = [set(_names(cells)) - {""} for cells in head.get(following, {}).values()]
+        # The next line's cells under each separator, which tell a header from a title above it.
+        below = [_filled_names(cells) for cells in head.get(following, {}).values()]
         # A title may well say "Data" or "Messages". A column of that name has lists under it.
         lists_follow = not below or "[" in "".join(below[0])
-        # And a lone word such as "Content" is a title if a wider header follows it.
-        wider_follows = any(len(row) > 1 and known <= row for row in below for known in header.known)
         possible = [known for known in header.known if lists_follow or not known <= LIST_COLUMNS]
-        for separator, cells in sorted(head[number].items(), key=lambda reading: -len(reading[1])):
+        # And a lone word such as "Content" is a title if a wider header follows it.
+        wide_rows = [row for row in below if len(row) > 1]
+        wider_follows = any(known <= row for row in wide_rows for known in header.known)
+
+        widest_first = sorted(head[number].items(), key=lambda reading: -len(reading[1]))
+        for separator, cells in widest_first:
             names = _names(cells)
-            found = [name for known in possible if known <= set(names) for name in known]
+            filled = _filled_names(cells)
+            found = [name for known in possible if known <= filled for name in known]
             if twice := [name for name in found if names.count(name) > 1]:
                 raise UserError(f"{Location(path, number)}: two columns are named {twice[0]!r}. Rename one.")
-            if found and not (wider_follows and len(set(names) - {""}) == 1):
-                # A single column has no separator, so its commas need no quotes.
-                return number, separator if len(names) > 1 else "\x1f", names
-    fitting = (separator for separator, width in widths.items() if 0 < width == len(header.columns))
-    return next(((0, separator, list(header.columns)) for separator in fitting), None)
+            is_title = wider_follows and len(filled) == 1
+            if found and not is_title:
+                return _Layout(number, separator if len(names) > 1 else _NO_SEPARATOR, names)
+    for separator, width in widths.items():
+        if 0 < width == len(header.columns):
+            return _Layout(0, separator, list(header.columns))
+    return None
+
+
+def _filled_names(cells: Sequence[str]) -> set[str]:
+    return set(_names(cells)) - {""}
 
 
 def _no_header(path: Path, head: _Head, header: Header) -> UserError:
     rows = [max(readings.values(), key=len) for readings in head.values()] or [[]]
-    found = next((row for row in rows[:5] if sum(map(bool, row)) > 1), rows[0])  # past any title
-    cause = undecodable("".join(map("".join, rows))) or (
-        f"no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
-        f"as separator (the first row holds: {', '.join(found)[:200]}). {header.remedy}"
+    if fault := undecodable("".join(cell for row in rows for cell in row)):
+        return UserError(f"{path}: {fault}.")
+    past_any_title = [row for row in rows[:5] if sum(map(bool, row)) > 1]
+    first_row = (past_any_title or rows)[0]
+    return UserError(
+        f"{path}: no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
+        f"as separator (the first row holds: {', '.join(first_row)[:200]}). {header.remedy}."
     )
-    return UserError(f"{path}: {cause}.")

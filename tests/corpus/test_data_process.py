@@ -14,7 +14,7 @@ from scripts import ROOT, call, spawn
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from toys import pretraining_data
 
-from corpus import prepare
+from corpus import filtering, prepare, tokenizer_sample
 from corpus.reading import reader
 from corpus.sample import prepare_sample
 from tokenizer.train import train_tokenizer
@@ -66,7 +66,7 @@ def test_shards_hold_every_document_exactly_once(capsys):
 def test_shards_are_identical_for_any_workers_and_batches(monkeypatch):
     source = corpus(TEXTS + TEXTS[::7])
     process(source, "--dedup", "near", "--workers", 1, out="one")
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 3000)
+    monkeypatch.setattr(filtering, "_BATCH_CHARACTERS", 3000)
     process(source, "--dedup", "near", "--workers", 5, out="five")
     assert shard_bytes("one") == shard_bytes("five")
     assert Path("one/meta.json").read_bytes() == Path("five/meta.json").read_bytes()
@@ -164,7 +164,7 @@ def test_a_single_text_file_both_trains_and_validates(separator):
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_a_long_text_has_one_end_token_wherever_its_pieces_fall(model, monkeypatch, name):
     monkeypatch.setattr(reader, "_MAX_DOCUMENT", 5000)
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 9000)
+    monkeypatch.setattr(filtering, "_BATCH_CHARACTERS", 9000)
     monkeypatch.setattr(prepare, "_HELD_OUT", 2**62)  # so that first and last pieces are held out too
     texts = ["\n".join(f"book {book}, line {line}" for line in range(1500)) for book in range(8)]
     process(
@@ -204,7 +204,7 @@ def test_a_downloaded_set_validates_on_its_own_split_and_says_what_it_passed_ove
 
 def test_the_tokenizer_sample_is_bounded_and_drawn_all_gather_files(monkeypatch):
     samples = []
-    monkeypatch.setattr(prepare, "_SAMPLE_BYTES", 100_000)
+    monkeypatch.setattr(tokenizer_sample, "_SAMPLE_BYTES", 100_000)
     monkeypatch.setattr(
         prepare, "train_tokenizer", lambda texts, _: samples.append(texts) or train_tokenizer(TEXTS, 320)
     )
@@ -250,7 +250,7 @@ def test_a_folder_of_other_files_is_left_alone(model):
 
 
 def test_a_failed_or_killed_job_leaves_no_folder_and_blocks_no_later_one(model, monkeypatch):
-    monkeypatch.setattr(prepare, "_BATCH_CHARACTERS", 3000)
+    monkeypatch.setattr(filtering, "_BATCH_CHARACTERS", 3000)
     source = corpus(TEXTS)
     with pytest.raises(SystemExit, match="broken.jsonl, line 1"):
         process(source, save("broken.jsonl", '{"text'), "--tokenizer", model)

@@ -21,6 +21,7 @@ from corpus.packing import pack
 from corpus.reading.reader import Reader
 from corpus.rows import IGNORE
 from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS
+from corpus.show import show_examples
 from tokenizer.chat_format import Message
 from tokenizer.load import load_tokenizer
 from tokenizer.train import train_tokenizer
@@ -192,7 +193,7 @@ def test_a_damaged_cache_is_named(tokenizer):
 
 def test_show_marks_what_is_masked_and_trained(tokenizer):
     Path("pairs.csv").write_text("prompt,answer\nhi,007\nunseen,b\n")
-    shown = Examples(["pairs.csv"], tokenizer, 64).show(1).splitlines()
+    shown = show_examples(Examples(["pairs.csv"], tokenizer, 64), 1).splitlines()
     assert shown[0].startswith("pairs.csv, line 2")
     assert shown[1:3] == ["  masked   <|user|> 'hi' <|assistant|>", "  trained  '007' </s>"]
     assert "unseen" not in "".join(shown)
@@ -304,8 +305,8 @@ def summaries(tokenizer, answers, prompt="7"):
     return [
         "\n".join(load_finetuning(["a.jsonl"], tokenizer, 128, 0, "utf-8", False).summary),
         "\n".join(load_finetuning(["a.jsonl"], tokenizer, 128, pairs=True).summary),
-        Examples(["a.jsonl"], tokenizer, 128).show(999),
-        Examples(["a.jsonl"], tokenizer, 128, pairs=True).show(999),
+        show_examples(Examples(["a.jsonl"], tokenizer, 128), 999),
+        show_examples(Examples(["a.jsonl"], tokenizer, 128, pairs=True), 999),
     ]
 
 
@@ -477,5 +478,5 @@ def test_real_chinese_pairs_fill_97_percent_of_rows_of_512(real_data):
 def test_show_names_the_splits_that_are_not_trained_on(tokenizer):
     for split in ("train", "validation", "test"):
         write(f"set/{split}.jsonl", range(3))
-    shown = Examples(["set"], tokenizer, 64).show(9)
+    shown = show_examples(Examples(["set"], tokenizer, 64), 9)
     assert "set/test.jsonl, line" not in shown and "passed over: set/test.jsonl" in shown

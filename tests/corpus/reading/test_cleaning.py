@@ -11,8 +11,8 @@ from toy_tokenizers import ascii_tokenizer
 
 from cli import UserError
 from corpus.finetuning import load_finetuning
-from corpus.reading.cleaning import RoundTrip
 from corpus.reading.reader import Reader
+from corpus.reading.round_trip import RoundTrip
 
 
 @pytest.mark.parametrize(
