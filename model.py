@@ -1,5 +1,6 @@
 """LLaMA2, with Hugging Face's parameter names and rotary layout, so that saving converts nothing.
 
+To change attention, edit `Attention.attend`: training, packing and generation all call it.
 Shapes: B sequences, T positions, C hidden size, H heads, D head size, V vocabulary.
 """
 
@@ -12,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-if HAS_VARLEN := torch.__version__ >= "2.10":
-    from torch.nn.attention.varlen import varlen_attn
+HAS_VARLEN = torch.__version__ >= "2.10"
+_HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
+# How varlen_attn is told to be causal.
 _CAUSAL: dict[str, Any] = {"window_size": (-1, 0)} if torch.__version__ >= "2.11" else {"is_causal": True}
 
 
@@ -31,9 +33,12 @@ class ModelConfig:
     rope_theta: float = 10_000.0
 
     def __post_init__(self) -> None:
-        width, heads, kv_heads = self.hidden_size, self.num_attention_heads, self.num_key_value_heads
-        if width % (2 * heads):
-            raise ValueError(f"a hidden size of {width} does not divide into {heads} heads of even size")
+        heads = self.num_attention_heads
+        kv_heads = self.num_key_value_heads
+        if self.hidden_size % (2 * heads):  # RoPE rotates pairs of features
+            raise ValueError(
+                f"a hidden size of {self.hidden_size} does not divide into {heads} heads of even size"
+            )
         if heads % kv_heads:
             raise ValueError(f"{heads} heads do not divide among {kv_heads} key-value heads")
 
@@ -68,22 +73,25 @@ PRESETS: dict[str, dict[str, Any]] = {
 _INITIAL_STD = 0.02
 
 
-def initial_weight(name: str, shape: torch.Size, config: ModelConfig, generator: torch.Generator) -> Tensor:
+def initial_weight(
+    name: str, shape: torch.Size, config: ModelConfig, generator: torch.Generator, starting_weights: str
+) -> Tensor:
     """The starting value of a linear layer's or an embedding's weight, and of one made with `torch.empty`.
 
-    A value that a constructor gives is kept, as in any PyTorch model.
+    `starting_weights` is "plain", as in LLaMA, or "tuned". A value that a constructor gives is kept.
     """
     if len(shape) < 2:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+    mean = 0.0
     std = _INITIAL_STD
     if name.endswith(("o_proj.weight", "down_proj.weight")):  # these add up along the residual stream
         std /= (2 * config.num_hidden_layers) ** 0.5
-    mean = 0.0
     # Large embeddings are not drowned by what the layers add. Tied ones must stay small, as the output layer.
     # The means give every query and key a common part, which RoPE turns into attention to nearby tokens.
-    if not config.tie_word_embeddings:
+    if starting_weights == "tuned" and not config.tie_word_embeddings:
         if name.endswith("embed_tokens.weight"):
-            mean, std = 1.4, 2.0
+            mean = 1.4
+            std = 2.0
         elif name.endswith(("q_proj.weight", "k_proj.weight")):
             mean = 4.75 / config.head_dim**0.25 / config.hidden_size  # the same scores at any size
     return torch.randn(shape, generator=generator).mul_(std).add_(mean)
@@ -91,46 +99,62 @@ def initial_weight(name: str, shape: torch.Size, config: ModelConfig, generator:
 
 def _rotary_angles(config: ModelConfig, positions: Tensor) -> tuple[Tensor, Tensor]:
     """RoPE's cosines and signed sines, (..., T, D), for features paired as (i, i + D/2)."""
-    exponents = torch.arange(0, config.head_dim, 2, device=positions.device).float() / config.head_dim
-    angles = positions[..., None].float() * (1.0 / config.rope_theta**exponents)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+    even = torch.arange(0, config.head_dim, 2, device=positions.device)
+    frequencies = 1.0 / config.rope_theta ** (even.float() / config.head_dim)  # (D/2,)
+    angles = positions[..., None].float() * frequencies
+    cos = torch.cat((angles.cos(), angles.cos()), -1)
+    sin = torch.cat((-angles.sin(), angles.sin()), -1)
+    return cos, sin
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
-
-
-_HAS_FLASH = torch.backends.cuda.is_flash_attention_available()
+    partners = x.roll(x.shape[-1] // 2, -1)  # each feature's other half of its pair
+    return torch.addcmul(x * cos, partners, sin).to(x.dtype)
 
 
 def _flash_takes_groups(q: Tensor, mask: Tensor | None) -> bool:
     """Flash attention reads grouped keys and values as they are. The memory-efficient kernel needs copies."""
-    if mask is not None or not q.is_cuda:
-        return mask is None
-    return _HAS_FLASH and q.dtype != torch.float32 and torch.cuda.get_device_properties(q.device).major >= 8
+    if mask is not None:
+        return False
+    if not q.is_cuda:
+        return True
+    is_ampere_or_later = torch.cuda.get_device_properties(q.device).major >= 8
+    return _HAS_FLASH and is_ampere_or_later and q.dtype != torch.float32
 
 
 def _packing_mask(positions: Tensor) -> Tensor:
     """(B, 1, T, T): a token at position p sees itself and the p tokens before it."""
     index = torch.arange(positions.shape[1], device=positions.device)
-    distance = index[:, None] - index
-    return (distance >= 0) & (distance <= positions[:, None, :, None])
+    first_seen = (index - positions)[:, None, :, None]  # where each token's conversation starts
+    return (first_seen <= index) & (index <= index[:, None])
 
 
-def _conversation_bounds(positions: Tensor, device: torch.device) -> Tensor:
-    """In the mask's place. They are found on the CPU, so that nothing waits for the GPU."""
-    starts = F.pad(positions[:, 1:] == 0, (1, 0), value=True).flatten().nonzero()[:, 0]
-    bounds = F.pad(starts, (0, 1), value=positions.numel()).int().to(device, non_blocking=True)
-    torch._dynamo.mark_dynamic(bounds, 0)  # one compilation serves any number of conversations
-    return bounds
+def conversation_bounds(positions: Tensor, device: torch.device) -> Tensor:
+    """varlen_attn's `cu_seqlens`: where each conversation starts in the flattened batch, and the last ends.
+
+    They are found on the CPU, so that nothing waits for the GPU.
+    """
+    is_start = positions == 0
+    is_start[:, 0] = True  # a sequence may begin in the middle of a conversation
+    starts = is_start.flatten().nonzero()[:, 0]
+    bounds = F.pad(starts, (0, 1), value=positions.numel())
+    cu_seqlens = bounds.int().to(device, non_blocking=True)
+    torch._dynamo.mark_dynamic(cu_seqlens, 0)  # one compilation serves any number of conversations
+    return cu_seqlens
 
 
-def _within_conversations(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor) -> Tensor:
-    """Causal attention that computes no score between conversations, whose `bounds` count over the batch."""
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """Stock causal attention, in a kernel that computes no score between conversations."""
+    from torch.nn.attention.varlen import varlen_attn  # takes seconds to import
+
     batch, heads, length, _ = q.shape
-    q, k, v = (x.transpose(1, 2).flatten(0, 1).to(v.dtype) for x in (q, k, v))  # (B * T, H, D)
-    out: Any = varlen_attn(q, k, v, bounds, bounds, length, length, **_CAUSAL)
+
+    def by_token(x: Tensor) -> Tensor:
+        x = x.transpose(1, 2).flatten(0, 1)  # (B * T, H, D)
+        return x.to(v.dtype)  # autocast does not know this kernel
+
+    q, k, v = by_token(q), by_token(k), by_token(v)
+    out: Any = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, length, length, **_CAUSAL)
     return out.view(batch, length, heads, -1).transpose(1, 2)
 
 
@@ -154,22 +178,25 @@ class KVCache:
 
     def extend(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new positions, and return all so far."""
-        keys = self._keys[layer].narrow(2, 0, self.length + k.shape[2])
-        values = self._values[layer].narrow(2, 0, self.length + k.shape[2])
+        end = self.length + k.shape[2]
+        keys = self._keys[layer].narrow(2, 0, end)
+        values = self._values[layer].narrow(2, 0, end)
         keys[:, :, self.length :] = k
         values[:, :, self.length :] = v
         return keys, values
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
+        self.weight = nn.Parameter(torch.ones(size))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()  # squares overflow in 16 bits
-        return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + self.eps)).to(x.dtype) * self.weight
+        mean_square = (wide * wide).mean(-1, keepdim=True)
+        normalised = wide * torch.rsqrt(mean_square + self.eps)
+        return normalised.to(x.dtype) * self.weight
 
 
 class Attention(nn.Module):
@@ -177,31 +204,57 @@ class Attention(nn.Module):
         super().__init__()
         self.layer = layer
         self.head_dim = config.head_dim
-        self.group = config.num_attention_heads // config.num_key_value_heads
-        width, kv_width = config.hidden_size, config.num_key_value_heads * config.head_dim
-        self.q_proj = nn.Linear(width, width, bias=False)
-        self.k_proj = nn.Linear(width, kv_width, bias=False)
-        self.v_proj = nn.Linear(width, kv_width, bias=False)
-        self.o_proj = nn.Linear(width, width, bias=False)
+        self.group = config.num_attention_heads // config.num_key_value_heads  # queries for each key
+        kv_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, kv_size, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, kv_size, bias=False)
+        self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Attention itself: a window, a bias, a scale or dropout goes here.
+
+        q is (B, H, T, D), for the last T of the S positions in k and v. S is larger than T over a KV cache.
+        `mask`, (..., T, S), is true where a query may see a key. None means causal, and lets flash run.
+        """
+        is_causal = mask is None and q.shape[2] > 1  # a single new token sees all that is cached
+        has_cached_keys = k.shape[2] > q.shape[2]  # which are too many to copy for each new token
+        if self.group > 1 and not has_cached_keys and not _flash_takes_groups(q, mask):
+            k, v = self._for_every_head(k), self._for_every_head(v)
+        is_grouped = k.shape[1] < q.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
+
+    def attend_varlen(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+        """Needs no edit: runtime/packing.py lets it stand in for `attend` only while the two agree."""
+        if self.group > 1:
+            k, v = self._for_every_head(k), self._for_every_head(v)
+        return varlen_attention(q, k, v, cu_seqlens)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: KVCache | None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | None,
+        cache: KVCache | None,
+        cu_seqlens: Tensor | None,
     ) -> Tensor:
-        batch, length, width = x.shape
-        q = self.q_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)  # (B, H, T, D)
-        k = self.k_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
-        v = self.v_proj(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
-        q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        q = self._split_heads(self.q_proj(x))  # (B, H, T, D)
+        k = self._split_heads(self.k_proj(x))
+        v = self._split_heads(self.v_proj(x))
+        q = _rotate(q, cos, sin)
+        k = _rotate(k, cos, sin)
         if cache is not None:
             k, v = cache.extend(self.layer, k, v)
-        elif self.group > 1 and not _flash_takes_groups(q, mask):
-            k, v = k.repeat_interleave(self.group, 1), v.repeat_interleave(self.group, 1)
-        if mask is not None and mask.ndim == 1:
-            out = _within_conversations(q, k, v, mask)
-        else:  # without a mask SDPA can choose flash attention. A single new token sees all that is cached.
-            causal, grouped = mask is None and length > 1, k.shape[1] < q.shape[1]
-            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
-        return self.o_proj(out.transpose(1, 2).reshape(batch, length, width))
+        out = self.attend(q, k, v, mask) if cu_seqlens is None else self.attend_varlen(q, k, v, cu_seqlens)
+        return self.o_proj(out.transpose(1, 2).flatten(2))  # (B, T, C)
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        return x.view(batch, length, -1, self.head_dim).transpose(1, 2)
+
+    def _for_every_head(self, keys_or_values: Tensor) -> Tensor:
+        return keys_or_values.repeat_interleave(self.group, 1)
 
 
 class SwiGLU(nn.Module):
@@ -224,9 +277,15 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None, cache: KVCache | None
+        self,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        mask: Tensor | None,
+        cache: KVCache | None,
+        cu_seqlens: Tensor | None,
     ) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask, cache)
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, mask, cache, cu_seqlens)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -243,26 +302,33 @@ class Decoder(nn.Module):
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, cache: KVCache | None = None
     ) -> Tensor:
-        length, mask = tokens.shape[1], None
-        if cache is not None:
-            start, end = cache.length, cache.length + length
-            cos, sin = cache.cos[start:end], cache.sin[start:end]
-            if start and length > 1:
-                mask = torch.ones(length, end, dtype=torch.bool, device=tokens.device).tril(start)
-        elif positions is None:
-            cos, sin = _rotary_angles(self.config, torch.arange(length, device=tokens.device))
-        else:  # packed sequences, whose positions come on the CPU
-            own = positions.to(tokens.device, non_blocking=tokens.is_cuda)
-            cos, sin = _rotary_angles(self.config, own[:, None])  # (B, 1, T, D)
-            mask = _conversation_bounds(positions, tokens.device) if self.varlen else _packing_mask(own)
+        length = tokens.shape[1]
+        device = tokens.device
+        mask = None
+        cu_seqlens = None
+        if cache is not None:  # generation: `tokens` follow those in the cache
+            start = cache.length
+            cos = cache.cos[start : start + length]
+            sin = cache.sin[start : start + length]
+            if start and length > 1:  # SDPA's is_causal would line them up with the first keys
+                mask = torch.ones(length, start + length, dtype=torch.bool, device=device).tril(start)
+        elif positions is None:  # plain `model(x)`, with which the other two must agree
+            cos, sin = _rotary_angles(self.config, torch.arange(length, device=device))
+        else:  # packed conversations: `positions` restarts at each, and comes on the CPU
+            on_device = positions.to(device, non_blocking=tokens.is_cuda)
+            cos, sin = _rotary_angles(self.config, on_device[:, None])  # (B, 1, T, D)
+            if self.varlen:
+                cu_seqlens = conversation_bounds(positions, device)
+            else:
+                mask = _packing_mask(on_device)
 
         # The residual stream stays in the norms' precision, also over embeddings frozen in 16 bits.
         x = self.embed_tokens(tokens).to(self.norm.weight.dtype)  # (B, T, C)
         for block in self.layers:
             if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(block, x, cos, sin, mask, cache, use_reentrant=False)
+                x = checkpoint(block, x, cos, sin, mask, cache, cu_seqlens, use_reentrant=False)
             else:
-                x = block(x, cos, sin, mask, cache)
+                x = block(x, cos, sin, mask, cache, cu_seqlens)
         if cache is not None:
             cache.length += length
         return self.norm(x)
@@ -298,4 +364,6 @@ class Llama(nn.Module):
         hidden = self.model(tokens, positions, cache)
         if loss is not None:
             return loss(hidden, self.lm_head.weight)
-        return make_logits(self.lm_head(hidden if cache is None else hidden[:, -1:]))
+        if cache is not None:
+            hidden = hidden[:, -1:]
+        return make_logits(self.lm_head(hidden))

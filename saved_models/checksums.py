@@ -1,7 +1,6 @@
 """checksums.json, which tells whether a folder's files are as they were saved."""
 
 import zlib
-from collections import deque
 from pathlib import Path
 
 from cli import UserError, shell_line
@@ -10,6 +9,7 @@ from saved_models.weights import checked_base, holds_adapters, read_weights
 from storage import read_blocks, read_json, write_json
 
 _CHECKSUMS = "checksums.json"
+_ONLY_FOR_RESUMING = ("optimizer", "training", "run")
 
 
 def _checksum(path: Path) -> int | None:
@@ -22,13 +22,15 @@ def _checksum(path: Path) -> int | None:
 
 
 def write_checksums(folder: Path) -> None:
-    sums = {path.name: _checksum(path) for path in sorted(folder.iterdir()) if path.name != _CHECKSUMS}
-    write_json(folder / _CHECKSUMS, sums)
+    files = [path for path in sorted(folder.iterdir()) if path.name != _CHECKSUMS]
+    write_json(folder / _CHECKSUMS, {path.name: _checksum(path) for path in files})
 
 
 def changed_files(folder: Path, skip: tuple[str, ...] = ()) -> list[str]:
+    """`skip` gives the starts of names that do not matter."""
     sums = read_json(folder / _CHECKSUMS)
-    return [name for name in sums if not name.startswith(skip) and _checksum(folder / name) != sums[name]]
+    checked = [name for name in sums if not name.startswith(skip)]
+    return [name for name in checked if _checksum(folder / name) != sums[name]]
 
 
 def is_damaged(folder: Path) -> bool:
@@ -40,11 +42,11 @@ def is_damaged(folder: Path) -> bool:
 
 def verify_checksums(folder: Path) -> None:
     """Refuse a model of ours whose files are not as they were saved. Other folders have no checksums."""
-    changed = (folder / _CHECKSUMS).exists() and changed_files(folder, ("optimizer", "training", "run"))
-    if changed:
+    if (folder / _CHECKSUMS).exists() and (changed := changed_files(folder, skip=_ONLY_FOR_RESUMING)):
         cause = f"{folder / changed[0]} is damaged, missing or edited: it does not match its checksum."
         try:
-            deque(read_weights(folder), maxlen=0)
+            for _ in read_weights(folder):
+                pass
         except UserError as error:  # which can say more
             cause = str(error)
         if folder.name == "final" and (checkpoints := list_checkpoints(folder.parent)):

@@ -10,7 +10,7 @@ import torch
 from cli import UserError
 from model import Llama, ModelConfig
 from saved_models.plain_llama import computes_stock
-from saved_models.tensors import stored_buffers
+from saved_models.tensors import saved_tensors
 from storage import FORMAT_VERSION, read_json, write_json
 from tokenizer.load import Tokenizer, load_tokenizer
 
@@ -24,9 +24,10 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
 }
+# What another's config.json must say, or leave out, unless a fork has added the field to ModelConfig.
 _ONLY_VALUE = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
 _LIMITS = {"num_hidden_layers": 128, "hidden_size": 2**14, "intermediate_size": 2**16, "vocab_size": 2**19}
-_OFF = ("None", "False", "0", "0.0", "1", "1.0")
+_OFF = ("None", "False", "0", "0.0", "1", "1.0")  # as text, since True == 1
 _STOCK_WEIGHT = re.compile(
     r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj"
     r"|(input|post_attention)_layernorm)))\.weight|.*\.lora_[ab]"
@@ -38,14 +39,13 @@ def foreign_parts(model: Llama) -> list[str]:
 
     A field does not count while it is switched off: at a default of None, False, 0 or 1.
     """
-    fields = [
-        field.name
-        for field in dataclasses.fields(model.config)
-        if field.name not in (*_SHAPE, *_DEFAULTS)
-        and not (getattr(model.config, field.name) == field.default and repr(field.default) in _OFF)
-    ]
-    tensors = [*dict(model.named_parameters()), *stored_buffers(model)]
-    return fields + [name for name in tensors if not _STOCK_WEIGHT.fullmatch(name)]
+    fields = []
+    for field in dataclasses.fields(model.config):
+        is_stock = field.name in (*_SHAPE, *_DEFAULTS)
+        is_off = getattr(model.config, field.name) == field.default and repr(field.default) in _OFF
+        if not (is_stock or is_off):
+            fields.append(field.name)
+    return fields + [name for name in saved_tensors(model) if not _STOCK_WEIGHT.fullmatch(name)]
 
 
 def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
@@ -91,16 +91,12 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     ]
     if (scaling := rope.get("rope_type", rope.get("type", "default"))) != "default":
         lacking.append(f"rotary scaling ({scaling})")
-    values = _DEFAULTS | {name: value for name, value in (stored | rope).items() if name in known}
+    given = {name: value for name, value in (stored | rope).items() if name in known}
+    values = _DEFAULTS | given
     values["num_key_value_heads"] = values["num_key_value_heads"] or values.get("num_attention_heads")
     for name in (*_SHAPE, *_DEFAULTS):
-        value, kinds = values.get(name), (int, float) if type(_DEFAULTS.get(name)) is float else (int,)
-        if name == "tie_word_embeddings":
-            fine = value in (True, False, None)
-        else:
-            fine = type(value) in kinds and 0 < value <= _LIMITS.get(name, 2**40)  # type: ignore[operator]
-        if not fine:
-            raise ValueError(f"{name} cannot be {value!r}")
+        if not _is_valid(name, values.get(name)):
+            raise ValueError(f"{name} cannot be {values.get(name)!r}")
     config = ModelConfig(**values)  # type: ignore[arg-type]
     if stored.get("head_dim") not in (None, config.head_dim):
         lacking.append(f"head_dim = {stored['head_dim']}")
@@ -109,6 +105,14 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     if lacking:
         raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
     return config
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if name == "tie_word_embeddings":
+        return value in (True, False, None)
+    may_be_a_float = isinstance(_DEFAULTS.get(name), float)
+    is_number = type(value) is int or (may_be_a_float and type(value) is float)  # and not a bool
+    return is_number and 0 < value <= _LIMITS.get(name, 2**40)
 
 
 def read_tokenizer(place: Path, config: ModelConfig) -> Tokenizer:

@@ -22,16 +22,18 @@ def list_runs(kind: str | None, finished: bool | None) -> list[Path]:
         final = record.with_name("final")
         with suppress(UserError):  # one damaged run must not hide the others
             stored = read_json(record, "kind")
-            state = None if stored.get("diverged") else final.exists()
-            if finished in (None, state) and kind in (None, stored["kind"]):
-                runs.append(((final if state else record).stat().st_mtime_ns, record.parent))
+            is_finished = None if stored.get("diverged") else final.exists()
+            if finished in (None, is_finished) and kind in (None, stored["kind"]):
+                last_written = final if is_finished else record
+                runs.append((last_written.stat().st_mtime_ns, record.parent))
     return [folder for _, folder in sorted(runs)]
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
     paths = (run / "checkpoints").glob("step_*")
-    return sorted((path for path in paths if re.fullmatch(r"step_\d+", path.name)), key=step_of)
+    checkpoints = [path for path in paths if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(checkpoints, key=step_of)
 
 
 def run_folder_of(model: Path) -> Path:
@@ -64,8 +66,9 @@ def find_model(name: str | None, kind: str | None = None, download_weights: bool
         return checkpoints[-1]
     if folder.exists():
         raise UserError(f"{folder} holds no model. Name a run folder, a checkpoint or a Hugging Face folder.")
-    # A mistyped local path must not be sent to the hub.
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)) or folder.parent.exists() or folder.parent == RUNS:
+    looks_like_a_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name))
+    may_be_a_mistyped_path = folder.parent.exists() or folder.parent == RUNS  # not to be sent to the hub
+    if may_be_a_mistyped_path or not looks_like_a_hub_name:
         raise UserError(f"{folder}: no such folder.")
     return _download(name, None, download_weights)
 
@@ -95,12 +98,14 @@ def fetch_again(folder: Path) -> Path:
 
 def base_of(checkpoint: Path) -> Path:
     """Where a LoRA checkpoint says that its base model is."""
-    return fetch_again((checkpoint / read_json(checkpoint / "lora.json", "base")["base"]).resolve())
+    relative = read_json(checkpoint / "lora.json", "base")["base"]
+    return fetch_again((checkpoint / relative).resolve())
 
 
 def find_tokenizer(name: str) -> Path:
     """What `load_tokenizer` opens, for a tokenizer's file or folder, or for any name of a model."""
     path = Path(name).expanduser()
-    if path.is_file() or (path / "tokenizer.model").exists() or (path / "tokenizer.json").exists():
+    holds_a_tokenizer = (path / "tokenizer.model").exists() or (path / "tokenizer.json").exists()
+    if path.is_file() or holds_a_tokenizer:
         return path
     return find_model(name, download_weights=False)

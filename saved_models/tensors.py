@@ -20,9 +20,11 @@ class NonFiniteError(UserError):
     """A tensor holds NaN or infinity."""
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    bounds = torch.aminmax(tensor) if tensor.is_floating_point() and tensor.numel() else ()
-    return all(bound.isfinite() for bound in bounds)  # NaN spreads to both; nothing is copied
+def is_finite(tensor: Tensor) -> bool:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    lowest, highest = torch.aminmax(tensor)  # NaN spreads to both, and nothing is copied
+    return bool(lowest.isfinite() and highest.isfinite())
 
 
 def write_tensors(folder: Path, stem: str, tensors: NamedTensors, allow_infinite: bool = False) -> None:
@@ -43,13 +45,15 @@ def write_tensors(folder: Path, stem: str, tensors: NamedTensors, allow_infinite
         held.clear()
 
     for name, tensor in tensors:
-        if not (allow_infinite or _is_finite(tensor)):
+        if not (allow_infinite or is_finite(tensor)):
             raise NonFiniteError(f"{name} holds NaN or infinity, so nothing was saved.")
-        if held and sum(other.nbytes for other in held.values()) + tensor.nbytes > _FILE_BYTES:
+        held_bytes = sum(other.nbytes for other in held.values())
+        if held and held_bytes + tensor.nbytes > _FILE_BYTES:
             flush(is_last=False)
-        held[name] = tensor.detach().cpu().contiguous()
-        if sum(other.untyped_storage() is held[name].untyped_storage() for other in held.values()) > 1:
-            held[name] = held[name].clone()  # safetensors refuses tensors that share memory
+        tensor = tensor.detach().cpu().contiguous()
+        if any(other.untyped_storage() is tensor.untyped_storage() for other in held.values()):
+            tensor = tensor.clone()  # safetensors refuses tensors that share memory
+        held[name] = tensor
         size += tensor.nbytes
     flush(is_last=True)
     if len(set(files.values())) > 1:
@@ -61,7 +65,8 @@ def tensor_files(folder: Path, stem: str) -> list[Path]:
     if (single := folder / f"{stem}.safetensors").exists():
         return [single]
     if (index := folder / f"{stem}.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index, "weight_map")["weight_map"].values()))]
+        weight_map = read_json(index, "weight_map")["weight_map"]
+        return [folder / name for name in sorted(set(weight_map.values()))]
     raise UserError(f"{folder} has no {stem}.safetensors. Pickled weights are not opened: they can run code.")
 
 
@@ -73,7 +78,7 @@ def read_tensors(folder: Path, stem: str, allow_infinite: bool = False) -> Named
             for name in names:
                 with safe_open(path, "pt") as file:  # mapped anew, so that pages already copied are let go
                     tensor = file.get_tensor(name)
-                if not (allow_infinite or _is_finite(tensor)):
+                if not (allow_infinite or is_finite(tensor)):
                     raise NonFiniteError(f"{path}: {name} holds NaN or infinity. Use an earlier checkpoint.")
                 yield name, tensor
         except SafetensorError as error:
@@ -82,9 +87,22 @@ def read_tensors(folder: Path, stem: str, allow_infinite: bool = False) -> Named
 
 def stored_buffers(model: Llama) -> dict[str, Tensor]:
     """The buffers that are saved with the weights: those that PyTorch calls persistent."""
+    persistent = model.state_dict(keep_vars=True)
     return {
-        f"{path}.{name}".lstrip("."): buffer
+        name: buffer
         for path, module in model.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        for name, buffer in module.named_buffers(path, recurse=False)
+        if name in persistent
     }
+
+
+def saved_tensors(model: Llama) -> dict[str, Tensor]:
+    """All that a model's file holds. A shared weight is there once, under its first name."""
+    return {**dict(model.named_parameters()), **stored_buffers(model)}
+
+
+def weight_aliases(model: Llama) -> dict[str, str]:
+    """Each further name of a shared weight, and its first."""
+    first_names = {weight: name for name, weight in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[weight] for name, weight in every_name if name != first_names[weight]}

@@ -12,7 +12,7 @@ from cli import UserError
 from model import Llama
 from saved_models.config_json import read_config, write_config
 from saved_models.locate import base_of, hub_origin
-from saved_models.tensors import NamedTensors, read_tensors, stored_buffers, tensor_files, write_tensors
+from saved_models.tensors import NamedTensors, read_tensors, saved_tensors, tensor_files, write_tensors
 from storage import read_json, write_json
 from tokenizer.base import Tokenizer
 
@@ -66,8 +66,10 @@ def write_lora_base(folder: Path, base: Path, fingerprint: str) -> None:
 def merge_adapters(base: NamedTensors, adapters: dict[str, Tensor]) -> NamedTensors:
     """A stock model's tensors. A fork's buffers are saved with the adapters, and replace the base's."""
     for name, weight in base:
-        if (layer := name.removesuffix("weight")) + "lora_a" in adapters:
-            a, b = adapters[layer + "lora_a"], adapters[layer + "lora_b"]
+        layer = name.removesuffix("weight")
+        if f"{layer}lora_a" in adapters:
+            a = adapters[f"{layer}lora_a"]
+            b = adapters[f"{layer}lora_b"]
             yield name, torch.addmm(weight.float(), b, a, alpha=LORA_SCALE)
         elif name not in adapters:
             yield name, weight
@@ -79,17 +81,19 @@ def read_weights(folder: Path) -> NamedTensors:
     if holds_adapters(folder):
         yield from merge_adapters(read_weights(checked_base(folder)), dict(read_tensors(folder, "adapter")))
         return
-    tied, embedding = read_config(folder).tie_word_embeddings, None
+    tied = read_config(folder).tie_word_embeddings
+    embedding = None
     for name, weight in read_tensors(folder, "model"):
         if tied and name in ("lm_head.weight", "model.embed_tokens.weight"):  # some files hold both
             if embedding is not None and not torch.equal(weight, embedding):
                 raise UserError(f"{folder}: config.json ties the embeddings, but lm_head.weight differs.")
-            name, embedding = "model.embed_tokens.weight", weight
+            name = "model.embed_tokens.weight"
+            embedding = weight
         if not name.endswith("rotary_emb.inv_freq"):  # older files store this constant
             yield name, weight
 
 
 def save_model(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder, "model", (*model.named_parameters(), *stored_buffers(model).items()))
+    write_tensors(folder, "model", saved_tensors(model).items())
     write_config(folder, model, tokenizer, model.lm_head.weight.dtype)

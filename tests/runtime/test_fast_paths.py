@@ -49,7 +49,7 @@ def plain_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **causal):
 
 @pytest.fixture
 def varlen(monkeypatch):
-    monkeypatch.setattr(model, "varlen_attn", plain_varlen, raising=False)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -71,7 +71,7 @@ def test_varlen_attn_compiles_once_for_any_number_of_conversations_and_the_check
             *(x.transpose(0, 1) for x in (query, key, value)), mask
         ).transpose(0, 1)
 
-    monkeypatch.setattr(model, "varlen_attn", traceable, raising=False)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", traceable)
     monkeypatch.setattr("training.build._compiler_works", lambda device: True)
     monkeypatch.setattr(
         torch, "compile", lambda *args, compile=torch.compile, **more: compile(*args, backend="eager", **more)
@@ -90,9 +90,9 @@ def test_a_wrong_attention_kernel_is_named(monkeypatch):
         whole = bounds[[0, -1]]
         return plain_varlen(query, key, value, whole, whole, len(query), len(query), **causal)
 
-    monkeypatch.setattr(model, "varlen_attn", plain_varlen, raising=False)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
     check_fast_paths(state := toy_state(varlen=True), PACKED)
-    monkeypatch.setattr(model, "varlen_attn", across_conversations)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", across_conversations)
     with pytest.raises(UserError, match="^varlen_attn differs"):
         check_fast_paths(state, PACKED)
 

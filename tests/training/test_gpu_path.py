@@ -40,7 +40,7 @@ def test_an_update_stays_on_the_gpu_and_waits_for_it_once(kind, options):
 
 def test_an_update_through_varlen_attn_waits_once_too(monkeypatch):
     monkeypatch.setattr(
-        model, "varlen_attn", lambda q, k, v, bounds, *_, **__: q + k + v + bounds[0], raising=False
+        "torch.nn.attention.varlen.varlen_attn", lambda q, k, v, bounds, *_, **__: q + k + v + bounds[0]
     )
     assert noted_update("packed SFT", varlen=True).syncs == ["a copy to the CPU"]
 

@@ -87,7 +87,7 @@ def test_pretraining_passes_no_mask_so_that_the_flash_kernel_can_run(monkeypatch
 def test_attention_starts_out_favouring_nearby_tokens(width, heads):
     config = toy_config(hidden_size=width, num_attention_heads=heads, tie_word_embeddings=False)
     x, q, k = (
-        initial_weight(f"{name}.weight", torch.Size((rows, width)), config, generator(0, name))
+        initial_weight(f"{name}.weight", torch.Size((rows, width)), config, generator(0, name), "tuned")
         for name, rows in (("embed_tokens", 256), ("q_proj", width), ("k_proj", width))
     )
     x = torch.rms_norm(x, (width,))
