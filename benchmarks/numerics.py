@@ -51,7 +51,6 @@ def plain_gradients(run, rows, dtype):
 
 def faults(config, rows):
     run = Ours(config, rows, total_batch_size=COUNT, batch_size=COUNT, compile="on")
-    torch._dynamo.config.suppress_errors = False  # so that a failure shows among the retries
     stats = torch._dynamo.utils.counters["stats"]
     check_fast_paths(run.state, rows)  # which compiles what the updates then use
     graphs = stats["unique_graphs"]

@@ -38,10 +38,13 @@ class Generator:
         weight = model.lm_head.weight
         self.context: int = model.config.max_position_embeddings
         self.sampling = sampling
-        self._model, self._vocab_size, self._device = model, vocab_size, weight.device
+        self._model = model
+        self._vocab_size = vocab_size
+        self._device = weight.device
         if weight.device.type == "cpu":  # one token's products are faster over matrices stored by column
-            for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
-                matrix.data = matrix.data.T.contiguous().T
+            for matrix in model.parameters():
+                if matrix.ndim == 2:
+                    matrix.data = matrix.data.T.contiguous().T
         self._cache = KVCache(model.config, self.context, weight.device, weight.dtype)
         self.ids: list[int] = []  # the latest prompt and what followed; the cache holds the first of them
         self._random = torch.Generator(weight.device)
@@ -70,7 +73,8 @@ class Generator:
             logits = logits[0, -1, : self._vocab_size].float()
             if first_ids and step == 0:
                 allowed = torch.tensor(first_ids, device=self._device)
-                logits = torch.full_like(logits, -torch.inf).index_copy(0, allowed, logits[allowed])
+                forbidden = torch.full_like(logits, -torch.inf)
+                logits = forbidden.index_copy(0, allowed, logits[allowed])
             token = self._pick(logits, seen)
             seen[token] = True
             self.ids.append(token)
@@ -81,19 +85,22 @@ class Generator:
     def _pick(self, logits: torch.Tensor, seen: torch.Tensor) -> int:
         sampling = self.sampling
         if (penalty := sampling.repetition_penalty) != 1:
-            logits = torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+            lowered = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits = torch.where(seen, lowered, logits)
         best, token = logits.max(0)
         if not best.isfinite():
             raise UserError(NOT_FINITE)
         if sampling.temperature == 0:
             return int(token)
         if sampling.top_k or sampling.top_p < 1:
-            logits, ids = logits.topk(min(sampling.top_k or len(logits), len(logits)))  # likeliest first
+            count = min(sampling.top_k or len(logits), len(logits))
+            logits, ids = logits.topk(count)  # likeliest first
         else:
             ids = torch.arange(len(logits), device=logits.device)
         odds = ((logits - best) / max(sampling.temperature, 1e-30)).softmax(0)  # smaller ones are 0 in fp32
         if sampling.top_p < 1:
-            odds[1:] *= odds.cumsum(0)[:-1] < sampling.top_p
+            held_by_likelier = odds.cumsum(0)[:-1]
+            odds[1:] *= held_by_likelier < sampling.top_p
         return int(ids[torch.multinomial(odds, 1, generator=self._random)])
 
 
@@ -102,7 +109,10 @@ def fit_conversation(tokenizer: Tokenizer, messages: list[Message], context: int
     system = messages[:1] if messages[0].role == "system" else []
     turns = messages[len(system) :]
     room = context - min(free, context // 4)
-    while (length := len(tokenizer.encode_chat(system + turns, ask=True)[0])) > room and len(turns) > 1:
+    while True:
+        length = len(tokenizer.encode_chat(system + turns, ask=True)[0])
+        if length <= room or len(turns) <= 1:
+            break
         turns = turns[2:] or turns[-1:]  # the question always stays
     if length >= context:
         what = "this message, with --system," if system else "this message"
@@ -148,4 +158,5 @@ def _tokens_that_start_like_the_last(tokenizer: Tokenizer, ids: list[int]) -> li
     if ending.endswith("\ufffd"):  # any broken character would look the same
         return [last]
     tokens = (token for token in range(tokenizer.vocab_size) if token not in tokenizer.controls)
-    return [token for token in tokens if tokenizer.decode([*before, token]).startswith(ending)] or [last]
+    alike = [token for token in tokens if tokenizer.decode([*before, token]).startswith(ending)]
+    return alike or [last]

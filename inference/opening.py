@@ -34,7 +34,8 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
     verify_checksums(folder)
     model = without_weights(lambda: Llama(read_config(folder))).to(dtype)
     allocate(model, device)
-    rounded = ((name, round_weight(name, weight.to(device), dtype)) for name, weight in read_weights(folder))
+    weights = read_weights(folder)
+    rounded = ((name, round_weight(name, weight.to(device), dtype)) for name, weight in weights)
     load_weights(model, rounded, folder)
     if read_json(folder / "config.json")["model_type"] == "llama" and not computes_stock(model.config):
         raise UserError(
@@ -57,12 +58,14 @@ def round_weight(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     limits = torch.finfo(dtype)
     generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
     rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-    for part, target in zip(weight.flatten().split(_CHUNK), rounded.view(-1).split(_CHUNK), strict=True):
+    targets = rounded.view(-1).split(_CHUNK)
+    for part, target in zip(weight.flatten().split(_CHUNK), targets, strict=True):
         values = part.float()
         power_of_two = torch.exp2(values.frexp().exponent - 1.0)  # the largest that is not above the value
         gap = power_of_two * limits.eps  # between the value's two neighbours in `dtype`
         gaps = values / gap
-        goes_up = torch.rand(gaps.shape, generator=generator, device=gaps.device) < gaps - gaps.floor()
+        draws = torch.rand(gaps.shape, generator=generator, device=gaps.device)
+        goes_up = draws < gaps - gaps.floor()
         neighbour = torch.where(goes_up, gaps.ceil(), gaps.floor()) * gap
         # Subnormals go to the nearest: their gaps are too fine to hide a tuning.
         target.copy_(torch.where(values.abs() < limits.tiny, values, neighbour))

@@ -3,6 +3,7 @@
 Shapes: B sequences of T tokens, N of which have a target.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -58,15 +59,19 @@ class MicroBatches:
     """This rank's share of the sequences at `indices`, `size` at a time. Each is read when asked for."""
 
     def __init__(self, rows: Rows, indices: range, size: int, pin: bool = False) -> None:
-        self.rows, self.indices, self.size, self.pin = rows, indices, size, pin
+        self.rows = rows
+        self.indices = indices
+        self.size = size
+        self.pin = pin
 
     def __len__(self) -> int:
-        return -(-len(self.indices) // (self.size * world_size()))
+        return math.ceil(len(self.indices) / (self.size * world_size()))
 
     def __iter__(self) -> Iterator[Any]:
-        own = self.indices[rank() :: world_size()]
+        share = self.indices[rank() :: world_size()]
         for start in range(0, len(self) * self.size, self.size):
-            if not (group := [self.rows[index] for index in own[start : start + self.size]]):
+            group = [self.rows[index] for index in share[start : start + self.size]]
+            if not group:
                 # Another rank has one more pass to make, and would wait for ever. Join it, with no targets.
                 filler = self.rows[self.indices[0]]
                 group = [filler._replace(targets=np.full_like(filler.targets, IGNORE))]

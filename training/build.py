@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from cli import UserError, notice
 from model import Llama
 from saved_models.config_json import foreign_parts
-from saved_models.tensors import NamedTensors, stored_buffers
+from saved_models.tensors import NamedTensors, saved_tensors, stored_buffers
 from saved_models.weights import read_weights
 from training.config import Objective, Plan, TrainConfig
 from training.devices import autocast
-from training.distributed import broadcast, copy_into, on_main, world_size
+from training.distributed import broadcast, copy_into, on_main, rank, world_size
 from training.init import allocate, generator, starting_values, without_weights
 from training.int8 import use_int8
 from training.lora import add_lora, check_end_token, find_adapters, initial_adapter, quantized
@@ -31,7 +31,8 @@ def empty_model(config: TrainConfig, plan: Plan) -> Llama:
     def build() -> Llama:
         model = Llama(config.trained_shape)
         model.autocast_dtype = plan.dtype
-        model.model.recompute, model.model.varlen = plan.recompute, plan.varlen
+        model.model.recompute = plan.recompute
+        model.model.varlen = plan.varlen
         if plan.int8:
             use_int8(model.model.layers)
         if config.lora_rank:
@@ -50,7 +51,7 @@ def build_model(config: TrainConfig, plan: Plan) -> Llama:
     if plan.sharded:
         _shard(model, plan)
     allocate(model, plan.device)
-    if config.checkpoint is None or config.lora_rank:
+    if config.checkpoint is None or config.lora_rank:  # a LoRA checkpoint holds only the adapters
         give_starting_weights(model, config)
     if config.lora_rank and config.source and not config.checkpoint:
         check_end_token(model, config.tokenizer)
@@ -60,19 +61,27 @@ def build_model(config: TrainConfig, plan: Plan) -> Llama:
 def give_starting_weights(model: Llama, config: TrainConfig) -> None:
     """They are the same for any device and number of ranks."""
     seed = config.settings.seed
-    tensors = dict[str, Tensor](model.named_parameters()) | stored_buffers(model)
+    tensors = saved_tensors(model)
     for name, weight in find_adapters(tensors).items():
-        copy_into(tensors.pop(name), initial_adapter(name, weight.shape, generator(seed, name)))
+        copy_into(weight, initial_adapter(name, weight.shape, generator(seed, name)))
+        del tensors[name]
     if config.source:
         load_weights(model, read_weights(config.checked_source()), config.source)
         return
-    values: dict[str, Tensor] = {}  # on rank 0 alone: a machine need hold only one whole model
-    small_embeddings = config.recipe.starting_weights == "plain"
-    on_main(lambda: values.update(starting_values(config.trained_shape, seed, small_embeddings)))
-    values.update(list(quantized(model, values.items())))
+
+    values: dict[str, Tensor] = {}
+
+    def make_values() -> None:
+        made = starting_values(config.trained_shape, seed, config.recipe.starting_weights)
+        values.update(quantized(model, made.items()))
+
+    on_main(make_values)  # on rank 0 alone: a machine need hold only one whole model
     for name, tensor in tensors.items():
-        value = values.pop(name).detach() if values else torch.empty(tensor.shape, dtype=tensor.dtype)
-        copy_into(tensor, broadcast(value.to(tensor.dtype), 0))
+        if rank() == 0:
+            value = values.pop(name).detach().to(tensor.dtype)
+        else:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype)
+        copy_into(tensor, broadcast(value, 0))
 
 
 def fill(targets: dict[str, Tensor], tensors: NamedTensors, source: Path) -> None:
@@ -91,9 +100,11 @@ def fill(targets: dict[str, Tensor], tensors: NamedTensors, source: Path) -> Non
 
 def load_weights(model: Llama, tensors: NamedTensors, source: Path) -> None:
     """All but LoRA's adapters. A fork's buffer that `tensors` lacks keeps its value."""
-    weights, buffers = dict[str, Tensor](model.named_parameters()), stored_buffers(model)
-    base = {name: weights[name] for name in weights.keys() - find_adapters(weights).keys()}
-    fill(base | buffers, itertools.chain(buffers.items(), quantized(model, tensors)), source)
+    targets = saved_tensors(model)
+    for name in find_adapters(targets):
+        del targets[name]
+    present_buffers = stored_buffers(model).items()  # first, so that any in `tensors` overwrite them
+    fill(targets, itertools.chain(present_buffers, quantized(model, tensors)), source)
 
 
 def train_state(
@@ -109,10 +120,6 @@ def train_state(
     if plan.dtype == torch.float16:
         state.loss_scale = _FIRST_LOSS_SCALE
     if plan.compile and _compiler_works(plan.device):
-        torch._dynamo.config.suppress_errors = True  # what will not compile runs eagerly, with a warning
-        if world_size() > 1 and hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
-            # Ranks cannot redo an update, so let the backward pass fail early, where the above covers it.
-            torch._functorch.config.force_non_lazy_backward_lowering = True
         for block in model.model.layers:
             block.compile(dynamic=False)
         state.loss_kernel = torch.compile(fused_gradient, dynamic=False)
@@ -125,9 +132,8 @@ def _shard(model: Llama, plan: Plan) -> None:
 
     mesh = torch.distributed.device_mesh.init_device_mesh(plan.device.type, (world_size(),))
     policy = MixedPrecisionPolicy(plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    leaves = (module for module in model.model.layers.modules() if not list(module.children()))
     # The norms must stay in fp32, so for the moment they hang on the root, and are sharded with it.
-    model.norms = nn.ModuleList(leaf for leaf in leaves if {w.ndim for w in leaf.parameters()} == {1})
+    model.norms = nn.ModuleList(filter(_is_norm, model.model.layers.modules()))
     for block in model.model.layers:
         ignored = set(model.norms.parameters())
         fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=ignored)
@@ -135,6 +141,12 @@ def _shard(model: Llama, plan: Plan) -> None:
     del model.norms
     if foreign_parts(model) and hasattr(root, "set_reduce_scatter_unused_params"):
         root.set_reduce_scatter_unused_params(True)  # such as an expert that one rank's tokens did not reach
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Or any other leaf module whose weights are all vectors."""
+    dimensions = {weight.ndim for weight in module.parameters()}
+    return dimensions == {1} and not list(module.children())
 
 
 class _Replicated(nn.parallel.DistributedDataParallel):
@@ -154,16 +166,21 @@ def _replicated(model: Llama) -> nn.Module:
     if not fork:
         # DDP regroups the gradients after its first pass, which changes the order of its sums. With that
         # pass spent here, the first update after a resume rounds as it would have without the break.
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.lm_head.weight.device)
         with autocast(model):
-            logits = wrapper(torch.zeros(1, 1, dtype=torch.long, device=model.lm_head.weight.device))
+            logits = wrapper(token)
         logits.sum().backward()
         model.zero_grad()
     return wrapper
 
 
 def _compiler_works(device: torch.device) -> bool:
+    """The one fallback. If the model itself fails to compile later, the run stops: see `with_retries`."""
+    if rank() == 0:
+        notice("trying torch.compile...")
     try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+        trial = torch.compile(lambda x: x.sin() + 1)
+        trial(torch.ones(8, device=device))
     except Exception as error:  # no C compiler, no Triton, too old a GPU: each raises its own kind
         cause = str(error).strip().splitlines()[0]
         if sys.platform == "win32" and device.type == "cuda":

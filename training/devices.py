@@ -16,30 +16,52 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cli import UserError, notice
 
 GIB = 2**30
+_INSTALL_PAGE = "https://pytorch.org/get-started/locally"
 
 
 def unusable_gpu(number: int) -> str | None:
     """Why torch cannot use a GPU that this machine seems to have, and the cure."""
-    build, install = f"torch {torch.__version__}", "see https://pytorch.org/get-started/locally"
+    build = f"torch {torch.__version__}"
     if not torch.backends.cuda.is_built():
-        found = shutil.which("nvidia-smi")
-        return found and f"{build} is a CPU build, so it cannot use a GPU. Install a CUDA build: {install}"
+        if not shutil.which("nvidia-smi"):
+            return None
+        return f"{build} is a CPU build, so it cannot use a GPU. Install a CUDA build: see {_INSTALL_PAGE}"
     if number >= torch.cuda.device_count():
         return None
+    is_cuda_12 = str(torch.version.cuda).startswith("12.")
     if not torch.cuda.is_available():
-        return (
-            f"{build} is built for CUDA {torch.version.cuda}, which the NVIDIA driver does not support. "
-            f"Update the driver, or install a build for the CUDA version that nvidia-smi shows: {install}"
-        )
-    # A kernel runs on later GPUs of its own generation. PTX ("compute") is compiled for any later one.
-    own, listed = torch.cuda.get_device_capability(number), " ".join(torch.cuda.get_arch_list())
-    kernels = [(kind, divmod(int(arch), 10)) for kind, arch in re.findall(r"(sm|compute)_(\d+)", listed)]
-    if not kernels or any(arch <= own and (kind == "compute" or arch[0] == own[0]) for kind, arch in kernels):
+        fault = f"{build} is built for CUDA {torch.version.cuda}, which the NVIDIA driver does not support"
+        if is_cuda_12:  # no torch that we run on has an older CUDA
+            return f"{fault}. Update the driver"
+        return f"{fault}. Update the driver or, if nvidia-smi shows CUDA 12, run: {_install_cuda_12()}"
+
+    capability = torch.cuda.get_device_capability(number)
+    architectures = torch.cuda.get_arch_list()
+    if not architectures or any(_runs_on(capability, architecture) for architecture in architectures):
         return None
-    return (
-        f"{build} has no kernels for the {torch.cuda.get_device_name(number)} (sm_{own[0]}{own[1]}), only "
-        f"{listed}. Install a build that has, such as CUDA 12.6's for a V100: {install}"
-    )
+    gpu = f"{torch.cuda.get_device_name(number)} (sm_{capability[0]}{capability[1]})"
+    fault = f"{build} has no kernels for the {gpu}, only {' '.join(architectures)}"
+    if (7, 0) <= capability <= (12, 0):
+        return f"{fault}. Install a build that has: {_install_cuda_12()}"
+    return f"{fault}. Look for a build that has at {_INSTALL_PAGE}"
+
+
+def _install_cuda_12() -> str:
+    """PyPI's torch 2.9 for Linux is CUDA 12.8, with sm_70 to sm_120. For Windows it is a CPU build."""
+    command = "pip install torch==2.9.1"
+    if sys.platform == "win32":
+        return f"{command} --index-url https://download.pytorch.org/whl/cu128"
+    return command
+
+
+def _runs_on(capability: tuple[int, int], architecture: str) -> bool:
+    """A kernel ("sm_86") runs on later GPUs of its generation. PTX ("compute_86") runs on any later one."""
+    found = re.match(r"(sm|compute)_(\d+)(\d)", architecture)
+    if not found:  # not NVIDIA's, so we cannot tell
+        return True
+    built_for = (int(found[2]), int(found[3]))
+    same_generation = built_for[0] == capability[0]
+    return built_for <= capability and (same_generation or found[1] == "compute")
 
 
 @functools.cache
@@ -51,7 +73,8 @@ def pick_device(name: str = "auto") -> torch.device:
     kind, _, index = name.partition(":")
     if name == "mps":
         # Before macOS 15, MPS may copy into a copy of a strided tensor, and the loss copies into such views.
-        if not (torch.backends.mps.is_available() and torch.backends.mps.is_macos_or_newer(15, 0)):
+        mps = torch.backends.mps
+        if not (mps.is_available() and mps.is_macos_or_newer(15, 0)):
             raise UserError("--device mps needs Apple silicon and macOS 15 or later. Leave it out.")
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UserError("--device mps takes one process. Launch it with python, not torchrun.")
@@ -133,7 +156,8 @@ def peak_memory(device: torch.device) -> int:
         return psutil.Process().memory_info().peak_wset
     import resource  # Windows has none
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager

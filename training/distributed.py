@@ -1,5 +1,6 @@
 """Several processes under torchrun. With one process, everything here does the obvious thing."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -92,7 +93,7 @@ def fail_together() -> Iterator[None]:
     except (UserError, OSError) as error:
         message = str(error)
     if all_reduce(torch.tensor(len(message))):
-        raise SharedError(max(all_gather(message)))
+        raise SharedError(max(all_gather(message)))  # any message beats an empty one
 
 
 def local(tensor: Any) -> Tensor:
@@ -109,7 +110,7 @@ def own_rows(full: Tensor, like: Tensor) -> Tensor:
     """The part of `full` that this rank holds of `like`."""
     if not hasattr(like, "to_local"):
         return full
-    rows = -(-len(full) // world_size())
+    rows = math.ceil(len(full) / world_size())
     return full[rank() * rows : (rank() + 1) * rows]
 
 

@@ -29,7 +29,9 @@ class _LoraLinear(nn.Module):
         self.lora_b = nn.Parameter(torch.empty(weight.shape[0], rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.frozen(x) + F.linear(F.linear(x, self.lora_a) * LORA_SCALE, self.lora_b)
+        out = self.frozen(x)
+        low_rank = F.linear(x, self.lora_a) * LORA_SCALE
+        return out + F.linear(low_rank, self.lora_b)
 
     def frozen(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight)
@@ -40,22 +42,26 @@ class _Nf4Linear(_LoraLinear):
 
     def __init__(self, weight: nn.Parameter, rank: int) -> None:
         super().__init__(weight, rank)
-        self.shape, self.dtype = weight.shape, weight.dtype
+        self.shape = weight.shape
+        self.dtype = weight.dtype
         self.blocks = math.ceil(weight.numel() / _BLOCK)
-        self.weight = nn.Parameter(torch.empty(self.blocks * _BLOCK_BYTES, dtype=torch.uint8), False)
+        packed = torch.empty(self.blocks * _BLOCK_BYTES, dtype=torch.uint8)
+        self.weight = nn.Parameter(packed, requires_grad=False)
 
     def pack(self, matrix: Tensor) -> Tensor:
         quantize = import_extra("bitsandbytes", "nf4").functional.quantize_4bit
         codes, state = quantize(matrix.to(self.weight.device), blocksize=_BLOCK, quant_type="nf4")
-        codes = F.pad(codes.flatten(), (0, self.blocks * _BLOCK // 2 - codes.numel()))
+        spare = self.blocks * _BLOCK // 2 - codes.numel()  # in the last block, at two codes a byte
+        codes = F.pad(codes.flatten(), (0, spare))
         return torch.cat((codes, state.absmax.view(torch.uint8)))
 
     def frozen(self, x: Tensor) -> Tensor:
         import bitsandbytes as bnb
 
-        codes, scales = self.weight[: (self.shape.numel() + 1) // 2], self.weight[-4 * self.blocks :]
+        codes = self.weight[: (self.shape.numel() + 1) // 2]
+        scales = self.weight[-4 * self.blocks :].view(torch.float32)
         state = bnb.functional.QuantState(
-            scales.view(torch.float32), self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype
+            scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype
         )
         return bnb.matmul_4bit(x.to(self.dtype), codes, state)  # its backward pass keeps only the codes
 
@@ -95,9 +101,11 @@ def check_end_token(model: Llama, tokenizer: Tokenizer) -> None:
 
     Tokens added to a trained model start as the mean of the rows, and unused ones end up alike.
     """
-    end, rows = tokenizer.chat.stop_ids[0], full_tensor(model.lm_head.weight)
-    mean = sum(part.float().sum(0) for part in rows.split(4096)) / len(rows)
-    distances = torch.cat([(part.float() - rows[end]).norm(dim=1) for part in rows.split(4096)])
+    end = tokenizer.chat.stop_ids[0]
+    rows = full_tensor(model.lm_head.weight)
+    parts = rows.split(4096)  # so that there is no fp32 copy of the whole
+    mean = sum(part.float().sum(0) for part in parts) / len(rows)
+    distances = torch.cat([(part.float() - rows[end]).norm(dim=1) for part in parts])
     to_nearest = distances.kthvalue(2).values.item()  # the first is the row itself
     to_mean = (rows[end] - mean).norm().item()
     if min(to_nearest, to_mean) <= 0.1 * distances.median().item():

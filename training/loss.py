@@ -4,6 +4,7 @@ Each gives an ordinary differentiable value, to be scaled, added to or combined 
 Shapes: N positions that have a target, n of them in a chunk, V vocabulary.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -56,10 +57,11 @@ def map_logits(batch: Any, function: Callable[..., Tensor], *per_target: Tensor)
         def chunk(states: Tensor, *rest: Tensor) -> Tensor:
             return function(make_logits(F.linear(states, weight)).float(), *rest)
 
-        columns = (hidden.flatten(0, 1).index_select(0, batch.where), batch.targets, *per_target)
-        size = chunking(hidden.device)[0] // 2
-        chunks = zip(*(column.split(size) for column in columns), strict=True)
-        return torch.cat([checkpoint(chunk, *parts, use_reentrant=False) for parts in chunks])
+        states = hidden.flatten(0, 1).index_select(0, batch.where)  # (N, C)
+        size = chunking(hidden.device)[0] // 2  # half as many rows, as autograd keeps copies of them
+        splits = [tensor.split(size) for tensor in (states, batch.targets, *per_target)]
+        results = [checkpoint(chunk, *parts, use_reentrant=False) for parts in zip(*splits, strict=True)]
+        return torch.cat(results)
 
     return loss
 
@@ -79,7 +81,8 @@ def fused_gradient(logits: Tensor, targets: Tensor, vocab: int, scale: Tensor) -
     top = x.amax(1, keepdim=True)
     odds = (x - top).exp()
     total = odds.sum(1, keepdim=True)
-    logits.copy_((odds / total - (column == targets[:, None]).float()) * scale)
+    one_hot = (column == targets[:, None]).float()
+    logits.copy_((odds / total - one_hot) * scale)
     return top + total.log()
 
 
@@ -99,14 +102,18 @@ def chunking(device: torch.device) -> tuple[int, int]:
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """total += a @ b, summed in fp32 also for 16-bit factors, with no temporary of total's size."""
-    if a.dtype == total.dtype or (a.dtype == torch.bfloat16 and not has_bf16(a.device)):
-        total.addmm_(a.float(), b.float())  # before Ampere, cuBLAS has no fp32 result for bf16
+    has_no_mixed_product = a.dtype == torch.bfloat16 and not has_bf16(a.device)  # cuBLAS, before Ampere
+    if a.dtype == total.dtype or has_no_mixed_product:
+        total.addmm_(a.float(), b.float())
         return
     try:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     except (RuntimeError, TypeError):  # only CUDA has it, and not in every torch
         for part, rows in zip(total.split(4096), a.split(4096), strict=True):
-            part += torch.mm(rows, b, out_dtype=total.dtype) if a.is_cuda else rows.float().mm(b.float())
+            if a.is_cuda:
+                part += torch.mm(rows, b, out_dtype=total.dtype)
+            else:
+                part += rows.float().mm(b.float())
 
 
 def _plain_loss(products: Tensor, targets: Tensor) -> Tensor:
@@ -116,7 +123,7 @@ def _plain_loss(products: Tensor, targets: Tensor) -> Tensor:
 def _by_slices(chunk: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
     """A chunk's loss, eagerly. Given a `scale`, the chunk is overwritten with the gradient of scale x it."""
     slice_rows = max(1, chunking(chunk.device)[1] // chunk.shape[1])
-    count = -(-len(chunk) // slice_rows)
+    count = math.ceil(len(chunk) / slice_rows)
     losses = []
     for products, wanted in zip(chunk.tensor_split(count), targets.tensor_split(count), strict=True):
         if scale is None:
@@ -128,37 +135,59 @@ def _by_slices(chunk: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
     return torch.stack(losses).sum()
 
 
+def _by_kernel(
+    kernel: Callable[..., Tensor], buffer: Tensor, targets: Tensor, vocab: int, scale: Tensor
+) -> Tensor:
+    """As `_by_slices`, for a chunk at the top of `buffer`. It takes all of that, so one shape is compiled."""
+    count = len(targets)
+    chosen = buffer[:count].gather(1, targets[:, None])  # before the kernel overwrites them
+    padded_targets = F.pad(targets, (0, len(buffer) - count))
+    logsumexp = kernel(buffer, padded_targets, vocab, scale)[:count]
+    return (logsumexp - chosen).sum()
+
+
+def _logits_are_the_products(like: Tensor) -> bool:
+    """Whether `make_logits` hands back the very tensor that it is given, as it does until a fork edits it."""
+    products = like.new_empty(0, 1)
+    return make_logits(products) is products
+
+
 class _EarlyGradients(torch.autograd.Function):
     """Computes the gradients in the forward pass, while each chunk of logits is at hand."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, size: int, training: bool) -> Any:
-        kind, vocab = hidden.device.type, len(weight)
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        empty = hidden.new_empty(0, 1)
-        fused = _KERNEL.get() if make_logits(empty) is empty else None  # it knows no soft-cap or scale
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk_rows: int, training: bool
+    ) -> Any:
+        device_type = hidden.device.type
+        dtype = hidden.dtype
+        if torch.is_autocast_enabled(device_type):
+            dtype = torch.get_autocast_dtype(device_type)
+        kernel = _KERNEL.get() if _logits_are_the_products(hidden) else None  # it knows no soft-cap or scale
+
         needs_weight = training and ctx.needs_input_grad[1]
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if training else None
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if needs_weight else None
         ctx.scale = _FP16_SCALE if dtype == torch.float16 else 1.0
         scale = hidden.new_full((), ctx.scale, dtype=torch.float32)
         total = hidden.new_zeros((), dtype=torch.float32)
+
+        vocab = len(weight)
         weight = weight.to(dtype)
         spare = -vocab % 16  # products run far faster when each row of logits starts on an aligned address
         if spare:
             weight = F.pad(weight, (0, 0, 0, spare))  # these logits are 0, and are left out of the loss
-        buffer = weight.new_empty(size, vocab + spare)
-        with torch.autocast(kind, enabled=False):
-            for start in range(0, len(hidden), size):
-                rows = slice(start, start + size)
-                states, wanted = hidden[rows].to(dtype), targets[rows]
+        buffer = weight.new_empty(chunk_rows, vocab + spare)
+        with torch.autocast(device_type, enabled=False):
+            for start in range(0, len(hidden), chunk_rows):
+                rows = slice(start, start + chunk_rows)
+                states = hidden[rows].to(dtype)
                 chunk = torch.mm(states, weight.T, out=buffer[: len(states)])  # (n, V)
-                if training and fused:  # takes the whole buffer, so one compiled shape serves any n
-                    chosen = chunk.gather(1, wanted[:, None])
-                    padded = F.pad(wanted, (0, len(buffer) - len(chunk)))
-                    total += (fused(buffer, padded, vocab, scale)[: len(chunk)] - chosen).sum()
+                if training and kernel:
+                    total += _by_kernel(kernel, buffer, targets[rows], vocab, scale)
                 else:
-                    total += _by_slices(chunk[:, :vocab], wanted, scale if training else None)
+                    total += _by_slices(chunk[:, :vocab], targets[rows], scale if training else None)
+                # In training, `chunk` now holds the logits' gradient.
                 if grad_hidden is not None:
                     _add_product(grad_hidden[rows], chunk, weight)
                 if grad_weight is not None:
@@ -170,6 +199,10 @@ class _EarlyGradients(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if ctx.gradients is None:
             raise RuntimeError("cross_entropy_sum takes one backward pass. For more, use token_log_probs.")
-        gradients, ctx.gradients = ctx.gradients, None
+        grad_hidden, grad_weight = ctx.gradients
+        ctx.gradients = None  # they are scaled in place
         factor = upstream / ctx.scale
-        return *(grad if grad is None else grad.mul_(factor) for grad in gradients), None, None, None
+        grad_hidden.mul_(factor)
+        if grad_weight is not None:
+            grad_weight.mul_(factor)
+        return grad_hidden, grad_weight, None, None, None

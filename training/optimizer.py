@@ -1,6 +1,6 @@
 """AdamW, and Muon for the layers' matrices. To add an optimizer, see OPTIMIZERS."""
 
-import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,19 +24,25 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     x = torch.div(matrices, norms, out=torch.empty_like(matrices, dtype=dtype))
     del matrices
     for _ in range(5):
-        gram = x.mT @ x if tall else x @ x.mT
+        gram = x.mT @ x if tall else x @ x.mT  # the smaller of the two
         factor = torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
-        x = torch.baddbmm(x, *((x, factor) if tall else (factor, x)), beta=3.4445)
+        if tall:  # noqa: SIM108
+            x = torch.baddbmm(x, x, factor, beta=3.4445)
+        else:
+            x = torch.baddbmm(x, factor, x, beta=3.4445)
     return x
 
 
-def _rounds(weights: list[Tensor]) -> Iterator[list[list[Tensor]]]:
-    """Batches of weights of one shape, at most one for each rank at a time."""
-    for shape, same in itertools.groupby(sorted(weights, key=lambda w: w.shape), lambda w: w.shape):
-        alike = list(same)
-        size = max(1, min(BATCH_ELEMENTS // shape.numel(), -(-len(alike) // world_size())))
-        batches = [alike[start : start + size] for start in range(0, len(alike), size)]
-        yield from (batches[start : start + world_size()] for start in range(0, len(batches), world_size()))
+def _batches_by_shape(weights: list[Tensor]) -> Iterator[list[list[Tensor]]]:
+    """For each shape, its weights in batches: small enough for memory, and enough to give each rank one."""
+    for shape in sorted({weight.shape for weight in weights}):
+        alike = [weight for weight in weights if weight.shape == shape]
+        fitting = max(1, BATCH_ELEMENTS // shape.numel())
+        yield _split(alike, min(fitting, math.ceil(len(alike) / world_size())))
+
+
+def _split(items: list, size: int) -> list[list]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 class _Muon(Optimizer):
@@ -55,40 +61,65 @@ class _Muon(Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
                 continue
             gradients = [local(weight.grad) for weight in weights]
             momenta = [local(self.state[weight]["momentum"]) for weight in weights]
             torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-            torch._foreach_lerp_(gradients, momenta, group["momentum"])  # Nesterov's look-ahead
-            torch._foreach_mul_(list(map(local, weights)), 1 - group["lr"] * group["weight_decay"])
-            for batches in _rounds(weights):
-                self._update(batches, group["lr"])
+            torch._foreach_lerp_(gradients, momenta, group["momentum"])  # Nesterov's look-ahead, in place
+            shrink = 1 - group["lr"] * group["weight_decay"]
+            torch._foreach_mul_([local(weight) for weight in weights], shrink)
+            for batches in _batches_by_shape(weights):
+                if world_size() == 1:
+                    self._update(batches, group["lr"])
+                else:
+                    self._update_among_ranks(batches, group["lr"])
 
     def _update(self, batches: list[list[Tensor]], lr: float) -> None:
-        """Rank i orthogonalises the whole of batch i and shares it, so the update is that of one process."""
-        shape, device, mine = batches[0][0].shape, batches[0][0].device, []
-        for owner, batch in enumerate(batches):
-            directions = [full_tensor(weight.grad) for weight in batch]  # under FSDP every rank takes part
-            if owner == rank():
-                mine = directions
-        del directions
-        if mine:
-            result = _orthogonalise(torch.stack(mine).view(-1, *shape[-2:]), self._dtype).view(-1, *shape)
-        alpha = -lr * 0.2 * max(shape[-2:]) ** 0.5  # AdamW's size (Liu et al., 2025): one rate serves both
-        for owner, batch in enumerate(batches):
-            if owner == rank():
-                updates = result
-            else:
-                updates = torch.empty(len(batch), *shape, dtype=self._dtype, device=device)
-            rows = list(map(own_rows, broadcast(updates, owner).float(), batch))
-            torch._foreach_add_(list(map(local, batch)), rows, alpha=alpha)
+        for batch in batches:
+            _add_updates(batch, self._orthogonal([weight.grad for weight in batch]), lr)
+
+    def _update_among_ranks(self, batches: list[list[Tensor]], lr: float) -> None:
+        """In each round, rank i orthogonalises batch i and shares it. The result is that of one process."""
+        for one_round in _split(batches, world_size()):
+            own_directions = []
+            for owner, batch in enumerate(one_round):
+                directions = [full_tensor(weight.grad) for weight in batch]  # under FSDP all ranks take part
+                if owner == rank():
+                    own_directions = directions
+            del directions
+            own_updates = self._orthogonal(own_directions) if own_directions else None
+            for owner, batch in enumerate(one_round):
+                updates = own_updates
+                if owner != rank():
+                    shape = (len(batch), *batch[0].shape)
+                    updates = torch.empty(shape, dtype=self._dtype, device=batch[0].device)
+                _add_updates(batch, broadcast(updates, owner), lr)
+
+    def _orthogonal(self, directions: list[Any]) -> Tensor:
+        shape = directions[0].shape
+        # Given no name here, so that `_orthogonalise` can free the stack.
+        matrices = _orthogonalise(torch.stack(directions).view(-1, *shape[-2:]), self._dtype)
+        return matrices.view(-1, *shape)
+
+
+def _add_updates(weights: list[Tensor], updates: Tensor, lr: float) -> None:
+    longer_side = max(weights[0].shape[-2:])
+    alpha = -lr * 0.2 * longer_side**0.5  # AdamW's size (Liu et al., 2025): one learning rate serves both
+    parts = [own_rows(update, weight) for update, weight in zip(updates.float(), weights, strict=True)]
+    torch._foreach_add_([local(weight) for weight in weights], parts, alpha=alpha)
 
 
 def _muon_and_adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimizer]:
-    matrices = {name: weight for name, weight in weights.items() if ".layers." in name and weight.ndim > 1}
-    rest = {name: weight for name, weight in weights.items() if name not in matrices}
-    muon = _Muon(list(matrices.values()), recipe, dtype)
+    matrices = []
+    rest = {}
+    for name, weight in weights.items():
+        if ".layers." in name and weight.ndim > 1:
+            matrices.append(weight)
+        else:
+            rest[name] = weight
+    muon = _Muon(matrices, recipe, dtype)
     return [muon, *_adamw(rest, recipe, dtype)] if rest else [muon]
 
 
@@ -100,14 +131,18 @@ def _adamw(weights: Weights, recipe: Recipe, dtype: torch.dtype) -> list[Optimiz
         eps = 1e-10  # weights a hundred times larger have gradients as much smaller
         decay = recipe.weight_decay / factor
         groups.append({"params": tables, "factor": factor, "weight_decay": decay, "eps": eps})
-    for decays in (True, False):
-        members = [weight for weight in rest.values() if (weight.ndim > 1) == decays]
-        decay = recipe.weight_decay if decays else 0.0
-        groups.append({"params": members, "factor": recipe.adamw_factor, "weight_decay": decay})
-    adamw = torch.optim.AdamW(groups, betas=(recipe.adamw_beta1 or recipe.beta1, recipe.beta2), fused=True)
-    for weight in weights.values():
-        means = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-        adamw.state[weight] = {"step": torch.zeros((), device=weight.device), **means}
+    matrices = [weight for weight in rest.values() if weight.ndim > 1]
+    vectors = [weight for weight in rest.values() if weight.ndim <= 1]
+    groups.append({"params": matrices, "factor": recipe.adamw_factor, "weight_decay": recipe.weight_decay})
+    groups.append({"params": vectors, "factor": recipe.adamw_factor, "weight_decay": 0.0})
+    betas = (recipe.adamw_beta1 or recipe.beta1, recipe.beta2)
+    adamw = torch.optim.AdamW(groups, betas=betas, fused=True)
+    for weight in weights.values():  # now and not at the first step, so that a resume can fill it in place
+        adamw.state[weight] = {
+            "step": torch.zeros((), device=weight.device),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
     return [adamw]
 
 
@@ -133,7 +168,8 @@ def build_optimizers(model: nn.Module, recipe: Recipe) -> list[Optimizer]:
     optimizers = OPTIMIZERS[recipe.optimizer](trained_weights(model), recipe, dtype)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if "factor" not in group]
     for group in groups:
-        group["factor"] = float(group["lr"] / groups[0]["lr"]) if groups[0].get("lr") else 1.0
+        first_lr = groups[0].get("lr")
+        group["factor"] = float(group["lr"] / first_lr) if first_lr else 1.0
     return optimizers
 
 

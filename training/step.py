@@ -2,6 +2,7 @@
 
 import gc
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from cli import UserError
 from training.batches import to_device
 from training.config import ForwardBackward
 from training.devices import autocast as autocast  # the scripts take it from here
+from training.devices import widest_float
 from training.distributed import all_reduce, fail_together, local, rank, world_size
 from training.loss import compiled_kernel
 from training.state import TrainState
@@ -45,9 +47,11 @@ def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> Update:
             batches = run.loader.get(indices, state.plan.batch_size)
         return run_passes(state, batches, run.position, forward_backward)
 
-    first_scale, update = state.loss_scale, with_retries(state, passes)
+    first_scale = state.loss_scale
+    update = with_retries(state, passes)
+    # A finite loss with a gradient that is not: in fp16, the loss scale may have made it overflow.
     while math.isfinite(update.loss) and not update.finite and state.loss_scale > 2:
-        state.loss_scale, state.steady_updates = state.loss_scale / 2, 0
+        _set_loss_scale(state, state.loss_scale / 2)
         state.events.append(("loss_scale", f"fp16 overflow; redone at a loss scale of {state.loss_scale:g}"))
         update = with_retries(state, passes)
     state.safe_to_save = False  # the weights are about to change, and the step is not yet counted
@@ -59,14 +63,21 @@ def accumulate_gradients(run: Any, forward_backward: ForwardBackward) -> Update:
         torch._foreach_mul_(gradients(state.model), 1 / state.loss_scale)
         state.steady_updates += 1
         if state.steady_updates >= _SCALE_GROWTH_INTERVAL:
-            state.loss_scale, state.steady_updates = state.loss_scale * 2, 0
+            _set_loss_scale(state, state.loss_scale * 2)
     return update
+
+
+def _set_loss_scale(state: TrainState, scale: float) -> None:
+    state.loss_scale = scale
+    state.steady_updates = 0
 
 
 def clip_gradients(model: nn.Module, max_norm: float, norm: float) -> None:
     """Scale gradients whose joint `norm` is above `max_norm` down to it. A `max_norm` of 0 clips nothing."""
-    if 0 < max_norm < norm + 1e-6:
-        torch._foreach_mul_(gradients(model), max_norm / (norm + 1e-6))
+    if max_norm > 0:
+        device = next(model.parameters()).device
+        total_norm = torch.full((), norm, dtype=widest_float(device), device=device)
+        nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total_norm)
 
 
 def optimizer_step(optimizers: Sequence[torch.optim.Optimizer], learning_rate: float) -> None:
@@ -85,9 +96,11 @@ def run_passes(state: TrainState, batches: Any, position: int, forward_backward:
     """Run the script's step on each micro-batch, which leaves the gradients times the loss scale."""
     device = state.plan.device
     state.model.zero_grad()
-    counts = torch.tensor([(len(batch.targets), batch.denominator) for batch in batches]).view(-1, 2)
-    targets, count = all_reduce(counts.sum(0)).tolist()
-    count = max(1, count)
+    counts = torch.zeros(2, dtype=torch.long)
+    for batch in batches:
+        counts += torch.tensor([len(batch.targets), batch.denominator])
+    targets, denominator = all_reduce(counts).tolist()
+    denominator = max(1, denominator)
 
     # Seeded by the place in the data, so a fork's dropout needs no random state saved.
     seed = hash((state.config.settings.seed, position, rank())) % 2**32
@@ -95,24 +108,29 @@ def run_passes(state: TrainState, batches: Any, position: int, forward_backward:
     if device.type in ("cuda", "mps"):
         torch.get_device_module(device).manual_seed(seed)
 
-    scale = state.loss_scale * world_size() / count  # DDP and FSDP average over the ranks; we want the sum
+    # DDP and FSDP average over the ranks, and we want the sum.
+    scale = state.loss_scale * world_size() / denominator
     sums: dict[str, Any] = {}
     for number, batch in enumerate(batches, 1):
         # DDP syncs once, on the last. FSDP must reduce each time, or every rank would hold whole gradients.
         defer_sync = state.forward is not state.model and number < len(batches)
-        with state.forward.no_sync() if defer_sync else nullcontext(), compiled_kernel(state.loss_kernel):
+        syncing = state.forward.no_sync() if defer_sync else nullcontext()
+        with syncing, compiled_kernel(state.loss_kernel):
             terms = forward_backward(state.forward, to_device(batch, device), scale)
         if "loss" not in (terms or ()):
             raise UserError('forward_backward must return a dict of sums, with one named "loss".')
-        for name, term in sorted(terms.items()):
-            sums[name] = sums.get(name, 0) + torch.as_tensor(term, device=device).detach().float().sum()
+        for name, term in sorted(terms.items()):  # in one order on all ranks
+            value = torch.as_tensor(term, device=device).detach().float()
+            sums[name] = sums.get(name, 0) + value.sum()
 
     norm = nn.utils.get_total_norm(gradients(state.model)).to(device)
     copies = 1 if state.plan.sharded else world_size()  # of each gradient, over the ranks
     figures = torch.stack((norm**2 / copies, *sums.values()))
     squared_norm, *totals = all_reduce(figures).tolist()  # the one sync with the GPU
-    means = {name: total / count for name, total in zip(sums, totals, strict=True)}
-    return Update(position, means.pop("loss"), math.sqrt(squared_norm) / state.loss_scale, targets, means)
+    means = {name: total / denominator for name, total in zip(sums, totals, strict=True)}
+    loss = means.pop("loss")
+    grad_norm = math.sqrt(squared_norm) / state.loss_scale
+    return Update(position, loss, grad_norm, targets, terms=means)
 
 
 @contextmanager
@@ -120,49 +138,60 @@ def rehearsing(state: TrainState, training: bool = False) -> Iterator[None]:
     """For passes that make no update. They run eagerly, as each of their shapes would be compiled anew."""
     model = state.model
     modes = {module: module.training for module in model.modules()}
-    before = state.loss_kernel, model.rehearsal, model.step
-    state.loss_kernel, model.rehearsal = None, True
+    kernel = state.loss_kernel
+    was_rehearsal = model.rehearsal
+    step = model.step  # the caller may rehearse another
+    state.loss_kernel = None
+    model.rehearsal = True
     if not training:
         model.eval()
     try:
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        state.loss_kernel, model.rehearsal, model.step = before
+        state.loss_kernel = kernel
+        model.rehearsal = was_rehearsal
+        model.step = step
         model.zero_grad()
         for module, mode in modes.items():
             module.training = mode
 
 
 def with_retries(state: TrainState, passes: Callable[[], _T]) -> _T:
-    """Run `passes`, and again with less memory or without torch.compile until they get through."""
+    """Run `passes`, and again with less memory until they get through."""
     while True:
         try:
             return passes()
-        except (UserError, OSError):
+        except UserError:
             raise
-        except Exception as error:  # the backward pass is compiled at first use, and may raise anything
-            if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):  # as on MPS
-                state.events.append(("compile", _stop_compiling(state, error)))
-                continue
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                if state.loss_kernel and _comes_from_the_compiler(error):
+                    raise UserError(f"torch.compile failed ({error!r:.300}). Add --compile off.") from error
+                raise
         state.events.append(("out_of_memory", _use_less_memory(state)))  # the traceback has let go by now
 
 
-def _stop_compiling(state: TrainState, error: Exception) -> str:
-    """A fault that is not the compiler's shows again in the eager pass."""
-    if state.loss_kernel is None or world_size() > 1:  # ranks cannot redo an update
-        raise error
-    state.loss_kernel = None
-    for block in state.model.model.layers:
-        block._compiled_call_impl = None
-    return f"warning: torch.compile failed ({error!r:.200}); redone eagerly, and training goes on without it"
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(
+        error
+    )  # MPS has no class for it
+
+
+def _comes_from_the_compiler(error: Exception) -> bool:
+    """The backward pass is compiled at first use, and its errors have no class of their own."""
+    if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+        return True
+    return any("_aot_autograd" in frame.filename for frame in traceback.extract_tb(error.__traceback__))
 
 
 def _use_less_memory(state: TrainState) -> str:
     size = state.plan.batch_size
     if size == 1 and state.plan.recompute:
         raise UserError("out of memory at --batch_size 1 with --recompute on. Free the GPU, then --resume.")
-    plan = replace(state.plan, batch_size=size // 2) if size > 1 else replace(state.plan, recompute=True)
+    plan = replace(state.plan, batch_size=max(1, size // 2))
+    if size == 1:
+        plan = replace(plan, recompute=True)
     flags = f"--batch_size {plan.batch_size}" + (" --recompute on" if plan.recompute else "")
     if world_size() > 1:  # the others are inside a collective, so a retry would hang or mix up gradients
         raise UserError(f"rank {rank()} ran out of memory. Continue with: --resume {flags}")

@@ -158,7 +158,6 @@ def stand_in(major=8):
         "model._HAS_FLASH": True,
     }
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(suppress_errors=False))  # to undo train_state's
         for target, replacement in replacements.items():
             stack.enter_context(mock.patch(target, replacement))
         stack.enter_context(register_optimizer_step_pre_hook(in_optimizer(True)))

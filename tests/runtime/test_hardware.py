@@ -47,8 +47,9 @@ def machine(monkeypatch):
     "reports, message",
     [
         ({"built": False}, "is a CPU build.*Install a CUDA build"),
-        ({"available": False}, "CUDA 13.0.*driver does not support.*Update the driver"),
-        ({"capability": (7, 0)}, r"no kernels for the Tesla V100 \(sm_70\).*Install a build"),
+        ({"available": False}, "CUDA 13.0.*does not support.*Update the driver.*pip install torch==2.9.1"),
+        ({"capability": (7, 0)}, r"no kernels for the Tesla V100 \(sm_70\).*pip install torch==2.9.1"),
+        ({"capability": (6, 1)}, r"\(sm_61\).*Look for a build"),  # which torch 2.9 lacks too
     ],
 )
 def test_an_unusable_gpu_is_named_with_its_cure(reports, message, machine, capsys, monkeypatch):

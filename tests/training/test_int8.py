@@ -104,15 +104,13 @@ def test_a_layer_compiles_as_one_graph_so_that_quantising_can_be_fused():
     with autocast(model):
         expected = model(ids)
         model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
-        with torch._dynamo.config.patch(suppress_errors=False):
-            assert torch.equal(model(ids), expected)
+        assert torch.equal(model(ids), expected)
     torch.compiler.reset()
 
 
 @pytest.mark.slow
 def test_it_compiles(toy):
-    with torch._dynamo.config.patch(suppress_errors=False):
-        run = toy.train("pretrain", "run", "--int8", "--compile", "on", steps=3)
+    run = toy.train("pretrain", "run", "--int8", "--compile", "on", steps=3)
     torch.compiler.reset()
     eager = toy.train("pretrain", "eager", "--int8", steps=3)
     assert not events(run, "compile") and series(run, "loss") == pytest.approx(

@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from faults import inject
 from functorch.compile import make_boxed_func
 from plain_autograd import ROWS, check_against_plain_autograd
-from toys import AnswerRows, accumulate, one_update, toy_state, trained
+from scripts import call
+from toys import AnswerRows, accumulate, assert_same_up_to_rounding, one_update, toy_state, trained
 
+import pretrain
+from cli import UserError
 from corpus.rows import IGNORE
 from runtime.state_dicts import flatten
 from training import recipe, step
@@ -114,20 +117,39 @@ def test_an_added_terms_gradient_equals_plain_autograds(dtype):
     check_against_plain_autograd(dtype)
 
 
-def test_a_backward_pass_that_will_not_compile_costs_one_warning(monkeypatch):
+@pytest.mark.parametrize("failing", ["fw_compiler", "bw_compiler"])
+def test_a_pass_that_will_not_compile_names_compile_off(failing, monkeypatch):
     from torch._dynamo.backends.common import aot_autograd
 
     def refuse(graph, inputs):
         raise RuntimeError("no kernel for this")
 
-    backend = aot_autograd(fw_compiler=lambda graph, inputs: make_boxed_func(graph), bw_compiler=refuse)
+    backend = aot_autograd(**{"fw_compiler": lambda graph, inputs: make_boxed_func(graph), failing: refuse})
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr("training.build._compiler_works", lambda device: True)
-    with torch._dynamo.config.patch(suppress_errors=False):  # to undo train_state's
-        eager, failing = toy_state(), toy_state(compile=True)
-        for _ in range(2):
-            assert one_update(failing, ROWS, 0, 1e-2).loss == one_update(eager, ROWS, 0, 1e-2).loss
+    with pytest.raises(UserError, match="torch.compile failed.*no kernel for this.*--compile off"):
+        one_update(toy_state(compile=True), ROWS, 0, 1e-2)
     torch.compiler.reset()
-    ((event, message),) = failing.events
-    assert event == "compile" and message.startswith("warning: torch.compile failed")
-    torch.testing.assert_close(failing.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_later_compile_failure_saves_the_run_which_then_goes_on_without_it(toy, no_curves, monkeypatch):
+    expected, step_of_the_script = toy.unbroken("pretrain"), pretrain.forward_backward
+
+    def failing(model, *args):
+        if model.step == 5:
+            raise torch._dynamo.exc.TorchDynamoException("no kernel for this")
+        return step_of_the_script(model, *args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "compile", lambda function, **_: function)
+        patch.setattr(pretrain, "forward_backward", failing)
+        with pytest.raises(SystemExit, match="--compile off.*saved at step 5.*--resume"):
+            toy.train("pretrain", "run", "--compile", "on")
+    call("pretrain", "--resume", "--out_dir", "run", "--compile", "off")
+    assert_same_up_to_rounding("run", expected)
+
+
+def test_a_fault_in_the_objective_is_not_blamed_on_the_compiler(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    with pytest.raises(ZeroDivisionError):
+        one_update(toy_state(compile=True), ROWS, 0, 1e-2, lambda *_: 1 / 0)
