@@ -4,13 +4,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from cli import UserError
 from storage import FORMAT_VERSION
-from tokenizer.chat_format import ChatFormat, Message
+from tokenizer.chat_format import ChatFormat, Marked, Message
 from tokenizer.chat_template import with_default_system, write_template
 
 
@@ -52,68 +53,84 @@ class Tokenizer(ABC):
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters. `after` is the text that they continue."""
-        window = list(after)  # keeps the last ids shown, as a token's leading space depends on them
-        shown_ids = len(window)
-        text = shown = self.decode(window)
+        # A token's leading space depends on the one before it, so the last ids shown are decoded again.
+        shown = list(after)
+        pending: list[int] = []
+        text = ""  # of the pending ids
+        shown_length = len(self.decode(shown))
         for token in ids:
-            window.append(token)
-            text = self.decode(window)
-            if len(text) > len(shown) and not text.endswith("\ufffd"):
-                yield text[len(shown) :]
-                window = window[shown_ids:]
-                shown_ids = len(window)
-                text = shown = self.decode(window)
-        if len(text) > len(shown):
-            yield text[len(shown) :]
+            pending.append(token)
+            text = self.decode(shown + pending)[shown_length:]
+            if text and not text.endswith("\ufffd"):  # which stands for the first bytes of a character
+                yield text
+                shown = pending
+                shown_length = len(self.decode(shown))
+                pending = []
+                text = ""
+        if text:
+            yield text
 
     def encode_chat(self, messages: Sequence[Message], ask: bool = False) -> tuple[list[int], list[bool]]:
         """A conversation's ids, and which are trained on: each answer, up to and with its end token.
 
         `ask` adds what precedes the next answer.
         """
-        # Other runtimes encode all the text between two control tokens as one string, so we do too.
         ids: list[int] = []
         trained: list[bool] = []
-        given = answer = ""  # between two control tokens, text that is given precedes text that is written
-        for part, written in [*self.chat.parts(messages, ask), (None, False)]:
-            if isinstance(part, str):
-                if written:
-                    answer += part
-                else:
-                    given += part
-                continue
-            span = self.encode(given + answer, bool(ids)) if given or answer else []
-            # A token that straddles the answer's start counts as the answer's.
-            masked = len(commonprefix([span, self.encode(given, bool(ids))])) if answer else len(span)
-            ids += span
-            trained += [False] * masked + [True] * (len(span) - masked)
-            given = answer = ""
-            if part is not None:
-                ids.append(part)
+        # Other runtimes encode all the text between two control tokens as one string, so we do too.
+        parts = self.chat.parts(messages, ask)
+        for is_text, stretch in groupby(parts, key=lambda pair: isinstance(pair[0], str)):
+            if is_text:
+                tokens = self._encode_stretch(list(stretch), after_control=bool(ids))
+            else:
+                tokens = [(int(control), written) for control, written in stretch]
+            for token, written in tokens:
+                ids.append(token)
                 trained.append(written)
         return ids, trained
+
+    def _encode_stretch(self, texts: list[Marked], after_control: bool) -> list[tuple[int, bool]]:
+        """The text between two control tokens. In it, what the model reads precedes what it writes."""
+        prompt = "".join(str(text) for text, written in texts if not written)
+        answer = "".join(str(text) for text, written in texts if written)
+        if not (prompt or answer):
+            return []
+        ids = self.encode(prompt + answer, after_control)
+        answer_start = len(ids)
+        if answer:  # a token that straddles the answer's start counts as the answer's
+            answer_start = len(commonprefix([ids, self.encode(prompt, after_control)]))
+        return [(token, index >= answer_start) for index, token in enumerate(ids)]
 
     def set_system(self, text: str) -> None:
         """Give this system prompt to every conversation that has none."""
         if "system" not in self.chat.prefix:
             raise UserError("this model's chat format has no system message. Leave --system out.")
-        if not text.strip() or text != text.encode(errors="replace").decode():
+        is_unicode = text == text.encode(errors="replace").decode()  # bad bytes arrive as lone surrogates
+        if not (text.strip() and is_unicode):
             raise UserError("--system must be UTF-8 text, and not empty.")
-        if spelled := [token for token in self.controls.values() if token in text]:
-            raise UserError(f"--system holds {spelled[0]}, a control token to other runtimes. Remove it.")
-        start = [part for part, _ in self.chat.parts([Message("system", text)])]
-        template = self.chat.template and with_default_system(self.chat.template, text)
+        for token in self.controls.values():
+            if token in text:
+                raise UserError(f"--system holds {token}, a control token to other runtimes. Remove it.")
+        message = Message("system", text)
+        start = [part for part, _ in self.chat.parts([message])]
+        template = with_default_system(self.chat.template, text) if self.chat.template else ""
         self.chat = replace(self.chat, start=start, template=template)
 
     def save(self, folder: Path) -> None:
         """Write all that `load_tokenizer` and transformers' AutoTokenizer need."""
-        record = {"format_version": FORMAT_VERSION, "vocabulary": self.vocabulary_file}
-        record |= {"can_chat": self.can_chat, **asdict(self.chat)}
+        record = {
+            "format_version": FORMAT_VERSION,
+            "vocabulary": self.vocabulary_file,
+            "can_chat": self.can_chat,
+            **asdict(self.chat),
+        }
         texts = {
             "chat_format.json": json.dumps(record, ensure_ascii=False, indent=1),
             "chat_template.jinja": self.chat.template or write_template(self.chat, self.controls),
             "tokenizer_config.json": json.dumps(self.config, ensure_ascii=False, indent=1),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in (self.files | {name: text.encode() for name, text in texts.items()}).items():
+        for name, content in self.files.items():
             (folder / name).write_bytes(content)
+        for name, text in texts.items():
+            (folder / name).write_bytes(text.encode())  # as bytes, so that Windows adds no \r

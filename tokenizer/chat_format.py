@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cli import UserError
 
 Parts = list[str | int]  # plain text and control ids
+Marked = tuple[str | int, bool]  # a part, and whether the model is the one to write it
 
 
 class Message(NamedTuple):
@@ -33,10 +34,10 @@ class ChatFormat:
     trim: bool = False  # whether white space around a message is dropped
     template: str = ""  # a published model's own Jinja, which other runtimes keep reading
 
-    def parts(self, messages: Sequence[Message], ask: bool = False) -> list[tuple[str | int, bool]]:
-        """A conversation's text and control ids, each with whether the model is the one to write it."""
+    def parts(self, messages: Sequence[Message], ask: bool = False) -> list[Marked]:
+        """A conversation's text and control ids. `ask` adds what precedes the next answer."""
         has_system = bool(messages) and messages[0].role == "system"
-        parts = [] if has_system else _given(self.start)
+        parts = [] if has_system else _unwritten(self.start)
         for message in messages:
             role, content = message
             if role not in self.prefix:
@@ -46,16 +47,16 @@ class ChatFormat:
             if role == "assistant":
                 content = self.lead + content
             written = is_trained(message)
-            parts += _given(self.prefix[role])
+            parts += _unwritten(self.prefix[role])
             parts.append((content, written))
             for part in self.suffix[role]:
                 parts.append((part, written))
                 if part in self.stop_ids:  # the model stops here, and the runtime adds the rest
                     written = False
         if ask:
-            parts += _given(self.prefix["assistant"])
+            parts += _unwritten(self.prefix["assistant"])
         return parts
 
 
-def _given(parts: Parts) -> list[tuple[str | int, bool]]:
+def _unwritten(parts: Parts) -> list[Marked]:
     return [(part, False) for part in parts]

@@ -20,7 +20,10 @@ _CONTENT = (  # a message's content is a string, or a list of parts, which train
     "{% endfor %}{% endif %}{% endset %}"
 )
 _NO_SYSTEM = "{% if messages[0]['role'] != 'system' %}"
-_SYSTEM, _USER, _ANSWER = Message("system", "Qsys"), Message("user", "Qask"), Message("assistant", "Qsay")
+# Made-up messages, whose contents can be found in what a template renders.
+_SYSTEM = Message("system", "Qsys")
+_USER = Message("user", "Qask")
+_ANSWER = Message("assistant", "Qsay")
 _TRIAL = [Message(role, f" {n} 甲\nb \n") for n, role in enumerate(["user", "assistant"] * 3)]
 
 
@@ -32,20 +35,28 @@ def write_template(chat: ChatFormat, controls: dict[int, str], spaced_answers: b
     """`spaced_answers` is for a runtime that keeps the space before an answer, and hands it back as text."""
 
     def emit(parts: Parts) -> str:
-        return "{{ " + _quote(text) + " }}" if (text := spell(parts, controls)) else ""
+        text = spell(parts, controls)
+        return "{{ " + _quote(text) + " }}" if text else ""
 
-    template = _NO_SYSTEM + emit(chat.start) + "{% endif %}" if chat.start else ""
+    template = ""
+    if chat.start:
+        template += _NO_SYSTEM + emit(chat.start) + "{% endif %}"
     template += "{% for message in messages %}" + _CONTENT
     for index, (role, prefix) in enumerate(chat.prefix.items()):
-        content = "content | trim" if chat.trim else "content"
-        if spaced_answers and role == "assistant" and not chat.trim:
+        if chat.trim:
+            content = "content | trim"
+        elif spaced_answers and role == "assistant":
             content = "content[1:] if content.startswith(' ') else content"
-        template += "{% " + ("elif" if index else "if") + " message['role'] == " + _quote(role) + " %}"
+        else:
+            content = "content"
+        keyword = "elif" if index else "if"
+        template += "{% " + keyword + " message['role'] == " + _quote(role) + " %}"
         template += emit([*prefix, chat.lead] if role == "assistant" else prefix)
         template += "{{ " + content + " }}" + emit(chat.suffix[role])
     template += "{% else %}{{ raise_exception('This model has no role ' + message['role']) }}{% endif %}"
-    ask = emit(chat.prefix["assistant"])
-    return template + "{% endfor %}{% if add_generation_prompt %}" + ask + "{% endif %}"
+    template += "{% endfor %}"
+    template += "{% if add_generation_prompt %}" + emit(chat.prefix["assistant"]) + "{% endif %}"
+    return template
 
 
 def with_default_system(template: str, text: str) -> str:
@@ -58,7 +69,8 @@ def with_default_system(template: str, text: str) -> str:
 
 def _quote(text: str) -> str:
     """A string literal, with only the escapes that llama.cpp's Jinja knows too."""
-    return '"' + text.translate(str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})) + '"'
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+    return '"' + text.translate(escapes) + '"'
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -73,16 +85,19 @@ class _GenerationTag(jinja2.ext.Extension):
 
 @cache
 def _compile(source: str) -> jinja2.Template:
-    extensions = [jinja2.ext.loopcontrols, _GenerationTag]
-    options: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "extensions": extensions}
-    return jinja2.sandbox.ImmutableSandboxedEnvironment(**options).from_string(source)
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    return environment.from_string(source)
 
 
 class Template:
     """Rendered as transformers renders it, in Jinja's sandbox. Whatever fails is a ValueError."""
 
     def __init__(self, source: str, controls: dict[int, str], config: dict[str, Any]) -> None:
-        self._source, self._controls = source, controls
+        self._source = source
+        self._controls = controls
+        # Such as bos_token, which a template may use.
         self._names = {key: name for key, name in config.items() if key.endswith("_token") and name}
 
     def _render(self, messages: Sequence[Message], ask: bool = False) -> str:
@@ -95,46 +110,68 @@ class Template:
             raise ValueError(error) from error
 
     def check(self, chat: ChatFormat, messages: Sequence[Message]) -> None:
+        """Raise unless `chat` writes this conversation as the template does."""
         ask = messages[-1].role == "user"
-        ours = spell([part for part, _ in chat.parts(messages, ask)], self._controls)
-        if ours != (theirs := self._render(messages, ask)):
+        parts = [part for part, _ in chat.parts(messages, ask)]
+        ours = spell(parts, self._controls)
+        theirs = self._render(messages, ask)
+        if ours != theirs:
             at = len(commonprefix([ours, theirs]))
             near = slice(max(0, at - 20), at + 20)
             raise ValueError(f"it writes {theirs[near]!r} in place of {ours[near]!r}")
 
     def chat_format(self, stop_ids: list[int]) -> ChatFormat:
         """Found by rendering made-up conversations. What each adds to the last is a prefix or a suffix."""
-        render, ids = self._render, {piece: index for index, piece in self._controls.items()}
-        control = re.compile("(" + "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) + ")")
-
-        def parts(text: str) -> Parts:
-            return [ids.get(part, part) for part in control.split(text) if part]
-
-        def checked(chat: ChatFormat, opening: list[Message]) -> ChatFormat:
-            for count in range(1, len(_TRIAL) + 1):
-                self.check(chat, opening + _TRIAL[:count])
-            return chat
-
-        asked, prompt, answered = render([_USER]), render([_USER], True), render([_USER, _ANSWER])
-        opening, _, after_user = asked.rpartition(_USER.content)
-        lead, _, after_answer = answered.removeprefix(prompt).partition(_ANSWER.content)
-        before_user = render([_USER, _ANSWER, _USER]).removeprefix(answered).partition(_USER.content)[0]
-        ends = [part for part in parts(after_answer) if isinstance(part, int)]
-        if not ends or control.search(lead):
-            raise ValueError("an answer is not plain text followed by a control token")
-        chat = ChatFormat(
-            prefix={"user": parts(before_user), "assistant": parts(prompt.removeprefix(asked))},
-            suffix={"user": parts(after_user), "assistant": parts(after_answer)},
-            stop_ids=list(dict.fromkeys([ends[0], *stop_ids])),
-            start=parts(opening.removesuffix(before_user)),
-            lead=lead,
-            trim=render([Message("user", f" {_USER.content} ")]) == asked,
-        )
-        checked(chat, [])
+        chat = self._without_system(stop_ids)
+        self._check_trial(chat, opening=[])
         with suppress(ValueError):  # some templates forbid a system message, or fold it into the user's
-            before, _, after = render([_SYSTEM, _USER]).partition(_SYSTEM.content)
-            after = after.removesuffix(before_user + _USER.content + after_user)
-            prefix, suffix = {"system": parts(before)} | chat.prefix, {"system": parts(after)} | chat.suffix
-            chat = checked(replace(chat, prefix=prefix, suffix=suffix), [Message("system", " be\nbrief ")])
+            with_system = self._with_system(chat)
+            self._check_trial(with_system, opening=[Message("system", " be\nbrief ")])
+            chat = with_system
         is_ours = write_template(chat, self._controls) == self._source
         return chat if is_ours else replace(chat, template=self._source)
+
+    def _without_system(self, stop_ids: list[int]) -> ChatFormat:
+        asked = self._render([_USER])
+        prompt = self._render([_USER], ask=True)
+        answered = self._render([_USER, _ANSWER])
+        asked_again = self._render([_USER, _ANSWER, _USER])
+        asked_with_spaces = self._render([Message("user", f" {_USER.content} ")])
+
+        opening, _, after_user = asked.rpartition(_USER.content)
+        before_answer = prompt.removeprefix(asked)
+        lead, _, after_answer = answered.removeprefix(prompt).partition(_ANSWER.content)
+        before_user, _, _ = asked_again.removeprefix(answered).partition(_USER.content)
+        end_ids = self._control_ids(after_answer)
+        if not end_ids or self._control_ids(lead):
+            raise ValueError("an answer is not plain text followed by a control token")
+        return ChatFormat(
+            prefix={"user": self._split(before_user), "assistant": self._split(before_answer)},
+            suffix={"user": self._split(after_user), "assistant": self._split(after_answer)},
+            stop_ids=list(dict.fromkeys([end_ids[0], *stop_ids])),
+            start=self._split(opening.removesuffix(before_user)),
+            lead=lead,
+            trim=asked_with_spaces == asked,
+        )
+
+    def _with_system(self, chat: ChatFormat) -> ChatFormat:
+        user_parts = [*chat.prefix["user"], _USER.content, *chat.suffix["user"]]
+        before, _, after = self._render([_SYSTEM, _USER]).partition(_SYSTEM.content)
+        after = after.removesuffix(spell(user_parts, self._controls))
+        prefix = {"system": self._split(before)} | chat.prefix
+        suffix = {"system": self._split(after)} | chat.suffix
+        return replace(chat, prefix=prefix, suffix=suffix)
+
+    def _check_trial(self, chat: ChatFormat, opening: list[Message]) -> None:
+        for count in range(1, len(_TRIAL) + 1):
+            self.check(chat, opening + _TRIAL[:count])
+
+    def _split(self, text: str) -> Parts:
+        """Into plain text and control ids: the reverse of `spell`."""
+        ids = {piece: index for index, piece in self._controls.items()}
+        longest_first = sorted(ids, key=len, reverse=True)
+        control = "|".join(map(re.escape, longest_first))
+        return [ids.get(part, part) for part in re.split(f"({control})", text) if part]
+
+    def _control_ids(self, text: str) -> list[int]:
+        return [part for part in self._split(text) if isinstance(part, int)]

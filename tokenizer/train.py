@@ -22,16 +22,18 @@ def train_tokenizer(texts: list[str], vocab_size: int) -> PieceTokenizer:
     by_frequency = Counter("".join(texts)).most_common()
     alphabet = "".join(character for character, _ in by_frequency if character not in _UNLEARNABLE + " ")
     # A quarter of the room stays for merges. The rarest characters go to byte fallback, which loses nothing.
-    kept = (vocab_size - _RESERVED) * 3 // 4 - 1
-    tokenizer = _train(texts, vocab_size, alphabet[kept:])
-    if tokenizer.vocab_size < vocab_size and alphabet[kept:]:  # the merges left room for more of them
-        tokenizer = _train(texts, vocab_size, alphabet[kept + vocab_size - tokenizer.vocab_size :])
+    kept = (vocab_size - _RESERVED) * 3 // 4 - 1  # less one, for the space
+    tokenizer = _train(texts, vocab_size, rare=alphabet[kept:])
+    unused = vocab_size - tokenizer.vocab_size
+    if unused and len(alphabet) > kept:  # the merges left room for more characters
+        tokenizer = _train(texts, vocab_size, rare=alphabet[kept + unused :])
     if tokenizer.vocab_size < vocab_size:
         notice(f"The text allows a vocabulary of only {tokenizer.vocab_size:,} pieces, not {vocab_size:,}.")
     return tokenizer
 
 
 def _train(texts: list[str], vocab_size: int, rare: str) -> PieceTokenizer:
+    """The trainer is shown no `rare` character: the text is cut into sentences around them."""
     sentence = re.compile(f"[^{re.escape(_UNLEARNABLE + rare)}]{{1,{_SENTENCE}}}")
     sentences = [found for text in texts for found in sentence.findall(text)]
     model = io.BytesIO()

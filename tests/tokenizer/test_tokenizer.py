@@ -1,6 +1,5 @@
 import copy
 import json
-import pickle
 import random
 import shutil
 import subprocess
@@ -53,10 +52,10 @@ def test_text_round_trips_exactly(tokenizer):
     assert [tokenizer.decode(ids) for ids in tokenizer.encode_batch(texts, 2)] == texts
 
 
-def test_typed_markers_stay_text_in_workers_too(tokenizer):
+def test_typed_markers_stay_text(tokenizer):
     text = "a".join(tokenizer.controls.values()) + "".join(tokenizer.controls.values())
-    ids = pickle.loads(pickle.dumps(tokenizer)).encode(text)
-    assert ids == tokenizer.encode(text) and not set(ids) & set(tokenizer.controls)
+    ids = tokenizer.encode(text)
+    assert tokenizer.encode_batch([text], threads=2) == [ids] and not set(ids) & set(tokenizer.controls)
     controls = []
     for content in ("x", text):
         ids, trained = tokenizer.encode_chat([Message("user", content), Message("assistant", content)])
