@@ -30,31 +30,52 @@ class Settings(Sampling):
 
 
 def main(settings: Settings) -> None:
+    _check_flags(settings)
+    model, tokenizer = open_model(settings.model, settings.device)
+    opening = _opening(settings.system, tokenizer)
+    if not tokenizer.can_chat:
+        notice("This model is only pretrained, so it continues your text.")
+    raw = settings.raw or not tokenizer.can_chat
+    generator = Generator(model, tokenizer.vocab_size, settings)
+    if settings.prompt is None:
+        _converse(generator, tokenizer, opening, raw)
+    elif raw:
+        _print(continuation(generator, tokenizer, settings.prompt))
+    else:
+        _reply(generator, tokenizer, [*opening, Message("user", settings.prompt)])
+
+
+def _check_flags(settings: Settings) -> None:
     for flag, text in (("--prompt", settings.prompt), ("--system", settings.system)):
-        if re.search("[\ud800-\udfff]", text or ""):
+        if re.search("[\ud800-\udfff]", text or ""):  # how Python holds bytes that it could not decode
             raise UserError(f"{flag} must be UTF-8 text.")
     if settings.system and settings.raw:
         raise UserError("--system needs the chat template, so not --raw.")
-    model, tokenizer = open_model(settings.model, settings.device)
-    if settings.system and not (tokenizer.can_chat and "system" in tokenizer.chat.prefix):
-        cause = "has no system message in its chat format" if tokenizer.can_chat else "is only pretrained"
-        raise UserError(f"this model {cause}. Leave --system out.")
+
+
+def _opening(system: str | None, tokenizer: Tokenizer) -> list[Message]:
+    """What a new conversation holds."""
+    if not system:
+        return []
     if not tokenizer.can_chat:
-        notice("This model is only pretrained, so it continues your text.")
-    generator = Generator(model, tokenizer.vocab_size, settings)
-    history = opening = [Message("system", settings.system)] if settings.system else []
-    for text in _typed_lines() if settings.prompt is None else [settings.prompt]:
-        if settings.prompt is None and text.strip() == "/clear":
+        raise UserError("this model is only pretrained. Leave --system out.")
+    if "system" not in tokenizer.chat.prefix:
+        raise UserError("this model has no system message in its chat format. Leave --system out.")
+    return [Message("system", system)]
+
+
+def _converse(generator: Generator, tokenizer: Tokenizer, opening: list[Message], raw: bool) -> None:
+    history = opening
+    for text in _typed_lines():
+        if text.strip() == "/clear":
             history = opening
             notice("(The conversation is forgotten.)")
-        elif settings.raw or not tokenizer.can_chat:
+        elif raw:
             _print(continuation(generator, tokenizer, text))
         else:
             try:
                 history = _reply(generator, tokenizer, [*history, Message("user", text)])
             except UserError as error:
-                if settings.prompt is not None:
-                    raise
                 notice(f"error: {error}")  # the conversation so far is kept
 
 
@@ -85,7 +106,9 @@ def _typed_lines() -> Iterator[str]:
         notice("Type a message and press Enter. /clear forgets the conversation; Ctrl-C ends the chat.")
     with suppress(EOFError):
         while True:
-            if (line := input("> " if terminal else "").lstrip("\ufeff").rstrip("\r")).strip():
+            line = input("> " if terminal else "")
+            line = line.lstrip("\ufeff").rstrip("\r")  # a file from Windows may have a BOM, and CRLF
+            if line.strip():
                 yield line
 
 

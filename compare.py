@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import tyro
@@ -36,113 +36,173 @@ class Settings(Flags):
     """Also write the table to this file."""
 
 
+class _Run(NamedTuple):
+    folder: Path
+    record: Record  # its settings.json
+    curves: pd.DataFrame  # by step, the figures that led to its present weights
+
+
 def main(settings: Settings) -> pd.DataFrame:
     """Print the table, and return it."""
     names = [match for name in settings.runs for match in _matches(name)]
-    if not (runs := {name: _read(Path(name).expanduser()) for name in names}):
+    if not names:
         raise UserError("name one or more run folders, such as: out/pretrain/*")
-    flags = pd.DataFrame({name: _flags(record) for name, (record, _) in runs.items()}).T.fillna("")
-    results = pd.DataFrame({name: _results(Path(name).expanduser(), *run) for name, run in runs.items()}).T
-    table = results.join(flags.loc[:, flags.nunique() > 1]).rename_axis("run")
-    shown = table.assign(**{name: table[name].map(form.format, "ignore") for name, form in _RESULTS.items()})
-    say(shown.astype(object).fillna("-").to_string(index_names=False))
+    runs = {name: _read(Path(name).expanduser()) for name in names}
+    results = pd.DataFrame({name: _results(run) for name, run in runs.items()}).T
+    flags = pd.DataFrame({name: _flags(run.record) for name, run in runs.items()}).T
+    flags = flags.fillna("")
+    differing = flags.loc[:, flags.nunique() > 1]
+    table = results.join(differing).rename_axis("run")
+
+    _print_table(table)
     _print_groups(table)
-
-    scored_on: dict[str, list[Any]] = {
-        "data, or tokenizers": [record["identity"]["data"] for record, _ in runs.values()],
-        "sequence lengths": [record["settings"]["max_seq_len"] for record, _ in runs.values()],
-    }
-    if differing := [name for name, values in scored_on.items() if len(set(values)) > 1]:
-        notice(
-            f"warning: these losses are not comparable: the runs have different {' and '.join(differing)}. "
-            "Score the models on one file with eval.py, and compare bits per byte."
-        )
-    if settings.csv:  # a spreadsheet would take a name such as "=run" for a formula
-        safe = table.reset_index().replace(r"^([=+@\t\r]|-(?![\d.e-]+$))", r"'\1", regex=True)
-        safe.to_csv(settings.csv, index=False, encoding="utf-8-sig")
+    _warn_if_not_comparable([run.record for run in runs.values()])
+    if settings.csv:
+        _write_csv(table, settings.csv)
     if settings.plot:
-        _plot({name: curves for name, (_, curves) in runs.items()}, settings.plot)
+        _plot(runs, settings.plot)
     return table
-
-
-def _print_groups(table: pd.DataFrame) -> None:
-    """Finished runs that differ only in seed. Each group is set against the first, seed by seed."""
-    finished = table[table.state.str.startswith("finished") & table.final_val_loss.notna()]
-    if "seed" not in table:
-        return
-    varied = [name for name in table.columns if name not in ("state", "seed", *_RESULTS)]
-    labels = [", ".join(f"{name} {run[name] or '-'}" for name in varied) for _, run in finished.iterrows()]
-    finished = finished.assign(group=[label or "all" for label in labels]).astype({"final_val_loss": float})
-    by_seed = finished.pivot_table("final_val_loss", "seed", "group", sort=False)  # a column for each group
-    if (by_seed.count() < 2).all():
-        return
-    groups = pd.DataFrame({"seeds": by_seed.count(), "mean": by_seed.mean(), "std": by_seed.std()})
-    if len(groups) > 1:
-        paired = by_seed.iloc[:, 1:].sub(by_seed.iloc[:, 0], axis=0)
-        groups["pairs"], groups["difference"], groups["its std"] = paired.count(), paired.mean(), paired.std()
-    print("\nfinal_val_loss over seeds, and the paired difference from the first group:")
-    counts = {"pairs": "{:.0f}".format}
-    say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts, index_names=False))
 
 
 def _matches(name: str) -> list[str]:
     """Windows' shells leave patterns to the program."""
     path = os.path.expanduser(name)
-    return [name] if os.path.exists(path) else sorted(glob.glob(path)) or [name]
+    if os.path.exists(path):
+        return [name]
+    return sorted(glob.glob(path)) or [name]
 
 
-def _read(folder: Path) -> tuple[Record, pd.DataFrame]:
-    """A run's record, and by step the figures that led to its present weights."""
+def _read(folder: Path) -> _Run:
     record = read_record(folder)
     if record is None:
         raise UserError(f"{folder} is not a run's folder: it has no settings.json.")
     lines = parents_history(folder, record) + whole_history(folder)
-    curves = pd.DataFrame(lines, columns=["step", "loss", "val_loss", "tokens", "seconds"]).astype(float)
-    curves = curves.groupby("step").last()
-    # Counted back from the last line that has them, as validations and older runs log no tokens.
+    curves = pd.DataFrame(lines, columns=["step", "loss", "val_loss", "tokens", "seconds"])
+    curves = curves.astype(float).groupby("step").last()
+    # Validations and older runs log no tokens. Theirs are counted by updates, from a line that has them.
     settings = record["settings"]
-    steady = curves.index.to_series() * settings["total_batch_size"] * settings["max_seq_len"]
-    return record, curves.assign(tokens=steady + (curves.tokens - steady).ffill().bfill().fillna(0))
+    tokens_per_update = settings["total_batch_size"] * settings["max_seq_len"]
+    by_updates = curves.index.to_series() * tokens_per_update
+    offset = (curves.tokens - by_updates).ffill().bfill().fillna(0)
+    return _Run(folder, record, curves.assign(tokens=by_updates + offset))
+
+
+def _results(run: _Run) -> dict[str, Any]:
+    losses = run.curves.val_loss.dropna()
+    final_loss = None
+    if len(losses):  # final/ may be an earlier checkpoint than the last
+        final_step = run.record.get("final_step", -1)
+        final_loss = losses.get(final_step, losses.iloc[-1])
+    return {
+        "state": _state(run),
+        "final_val_loss": final_loss,
+        "best_val_loss": losses.min(),
+        "tokens": run.curves.tokens.max(),
+        "seconds": run.curves.seconds.max(),
+    }
+
+
+def _state(run: _Run) -> str:
+    if (run.folder / "final").exists():
+        state = "finished"
+    elif run.record.get("diverged"):
+        state = "diverged"
+    else:
+        state = "unfinished"
+    with suppress(UserError, OSError, IndexError):  # it may have no checkpoint, or a damaged one
+        lr_cut = read_progress(list_checkpoints(run.folder)[-1]).lr_cut
+        if lr_cut != 1:
+            state += f", learning rate cut to {run.record['settings']['learning_rate'] * lr_cut:.2g}"
+    return state
 
 
 def _flags(record: Record) -> dict[str, str]:
-    # A release recorded only the commit.
-    versions = [launch.get("code") or str(launch.get("git_commit"))[:8] for launch in record["launches"]]
-    flags = {"kind": record["kind"], "code": "+".join(dict.fromkeys(versions))} | record["settings"]
+    """All that may differ between runs, as text."""
+    versions = dict.fromkeys(_code_version(launch) for launch in record["launches"])
+    flags = {"kind": record["kind"], "code": "+".join(versions)}
+    flags |= record["settings"]
     flags |= record["identity"]["model"]  # as decided, such as whether the embeddings are tied
     if checkpoint := flags.get("continue_from"):
-        flags |= {"continue_from": run_folder_of(Path(checkpoint)), "init_from": None}
-    words = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
-    return {
-        name: " ".join(f"{word:g}" if isinstance(word, float) else str(word) for word in value)
-        for name, value in words.items()
-        if name not in _HIDDEN and value != [None]
+        flags["continue_from"] = run_folder_of(Path(checkpoint))
+        flags["init_from"] = None
+    shown = [name for name in flags if name not in _HIDDEN and flags[name] is not None]
+    return {name: _as_text(flags[name]) for name in shown}
+
+
+def _code_version(launch: dict[str, Any]) -> str:
+    return launch.get("code") or str(launch.get("git_commit"))[:8]  # older releases recorded only the commit
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_as_text, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _print_table(table: pd.DataFrame) -> None:
+    shown = table.astype(object)
+    for name, number_format in _RESULTS.items():
+        shown[name] = table[name].map(number_format.format, na_action="ignore")
+    say(shown.astype(object).fillna("-").to_string(index_names=False))
+
+
+def _print_groups(table: pd.DataFrame) -> None:
+    """Finished runs that differ only in seed. Each group is set against the first, seed by seed."""
+    if "seed" not in table:
+        return
+    finished = table[table.state.str.startswith("finished") & table.final_val_loss.notna()]
+    varied = [name for name in table.columns if name not in ("state", "seed", *_RESULTS)]
+    labels = []
+    for _, run in finished.iterrows():
+        label = ", ".join(f"{name} {run[name] or '-'}" for name in varied)
+        labels.append(label or "all")
+    finished = finished.assign(group=labels).astype({"final_val_loss": float})
+    by_seed = finished.pivot_table("final_val_loss", index="seed", columns="group", sort=False)
+    if (by_seed.count() < 2).all():
+        return
+    groups = pd.DataFrame({"seeds": by_seed.count()})
+    groups["mean"] = by_seed.mean()
+    groups["std"] = by_seed.std()
+    if len(groups) > 1:
+        first = by_seed.iloc[:, 0]
+        paired = by_seed.iloc[:, 1:].sub(first, axis=0)
+        groups["pairs"] = paired.count()
+        groups["difference"] = paired.mean()
+        groups["its std"] = paired.std()
+    print("\nfinal_val_loss over seeds, and the paired difference from the first group:")
+    counts = {"pairs": "{:.0f}".format}
+    say(groups.to_string(na_rep="-", float_format="{:.4f}".format, formatters=counts, index_names=False))
+
+
+def _warn_if_not_comparable(records: list[Record]) -> None:
+    scored_on = {
+        "data, or tokenizers": {record["identity"]["data"] for record in records},
+        "sequence lengths": {record["settings"]["max_seq_len"] for record in records},
     }
+    differing = [name for name, values in scored_on.items() if len(values) > 1]
+    if differing:
+        notice(
+            f"warning: these losses are not comparable: the runs have different {' and '.join(differing)}. "
+            "Score the models on one file with eval.py, and compare bits per byte."
+        )
 
 
-def _results(folder: Path, record: Record, curves: pd.DataFrame) -> dict[str, Any]:
-    losses = curves.val_loss.dropna()
-    stopped = "diverged" if record.get("diverged") else "unfinished"
-    state = "finished" if (folder / "final").exists() else stopped
-    with suppress(UserError, OSError, IndexError):  # it may have no checkpoint, or a damaged one
-        if (cut := read_progress(list_checkpoints(folder)[-1]).lr_cut) != 1:
-            state += f", learning rate cut to {record['settings']['learning_rate'] * cut:.2g}"
-    return {
-        "state": state,
-        "final_val_loss": losses.get(record.get("final_step", -1), losses.iloc[-1]) if len(losses) else None,
-        "best_val_loss": losses.min(),
-        "tokens": curves.tokens.max(),
-        "seconds": curves.seconds.max(),
-    }
+def _write_csv(table: pd.DataFrame, path: Path) -> None:
+    # A spreadsheet would take a name such as "=run" for a formula. A negative number stays as it is.
+    safe = table.reset_index().replace(r"^([=+@\t\r]|-(?![\d.e-]+$))", r"'\1", regex=True)
+    safe.to_csv(path, index=False, encoding="utf-8-sig")  # with the BOM, Excel reads it as UTF-8
 
 
-def _plot(runs: dict[str, pd.DataFrame], path: Path) -> None:
+def _plot(runs: dict[str, _Run], path: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
-    axis, lines = figure.subplots(), []
-    for curves in runs.values():
-        training, validation = (curves.dropna(subset=name) for name in ("loss", "val_loss"))
-        lines += axis.plot(validation.tokens, validation.val_loss, "o-", markersize=4)
-        axis.plot(training.tokens, training.loss, color=lines[-1].get_color(), alpha=0.35, linewidth=1)
+    axis = figure.subplots()
+    lines = []
+    for run in runs.values():
+        validation = run.curves.dropna(subset="val_loss")
+        [line] = axis.plot(validation.tokens, validation.val_loss, "o-", markersize=4)
+        training = run.curves.dropna(subset="loss")
+        axis.plot(training.tokens, training.loss, color=line.get_color(), alpha=0.35, linewidth=1)
+        lines.append(line)
     axis.set(xlabel="tokens", ylabel="loss", title="validation loss, and training loss (faint)")
     axis.xaxis.set_major_formatter(EngFormatter(sep=""))
     axis.grid(alpha=0.3)

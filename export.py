@@ -15,7 +15,8 @@ from filelock import FileLock
 
 from cli import Flags, UserError, command, flag, launch, shell_line
 from inference.export_fork import make_stock
-from inference.export_gguf_ollama import modelfile, write_gguf
+from inference.export_gguf import write_gguf
+from inference.export_ollama import modelfile
 from inference.export_peft import write_peft
 from inference.import_pth import load_pth
 from inference.model_card import write_model_card
@@ -41,7 +42,7 @@ class Settings(Flags):
     out: Path
     """The file (gguf; NAME.gguf comes with a NAME.Modelfile for Ollama) or the folder (hf, peft) to make."""
     model: str | None = None
-    """A run folder, checkpoint, hub name or baby-llama2-chinese .pth. Default: the newest finished run."""
+    """A run folder, checkpoint, hub name or baby-llama2-chinese .pth. Default: the newest run."""
     format: Literal["gguf", "hf", "peft"] | None = None
     """Default: gguf if --out ends in .gguf, or else hf."""
     dtype: Literal["f32", "f16", "bf16", "q8_0", "float32", "float16", "bfloat16"] | None = None
@@ -59,44 +60,63 @@ class Settings(Flags):
 def main(settings: Settings) -> None:
     out = settings.out
     kind = settings.format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
-    dtype = (settings.dtype or _DTYPES[kind][0]).replace("float", "f")
-    if dtype not in _DTYPES[kind]:
-        raise UserError(f"--format {kind} has no --dtype {settings.dtype}. Use {', '.join(_DTYPES[kind])}.")
+    dtype = _choose_dtype(kind, settings.dtype)
     _refuse_existing(out)
     source = _source(settings)
     if kind == "peft":
-        if settings.drop:
-            raise UserError("--drop is for a whole model. Leave it out, or use --format hf or gguf.")
-        with _draft(out) as draft:
-            write_peft(draft, source, _TORCH_DTYPES[dtype])
-        print(f"Wrote {out} ({dtype}). Next: peft.AutoPeftModelForCausalLM.from_pretrained({str(out)!r})")
-        return
+        _export_peft(settings, source, dtype)
+    elif kind == "hf":
+        _export_hf(settings, source, dtype)
+    else:
+        _export_gguf(settings, source, dtype)
 
-    model, tokenizer = _open(source, settings, _TORCH_DTYPES[dtype] if kind == "hf" else torch.float32)
+
+def _choose_dtype(kind: str, typed: str | None) -> str:
+    if typed is None:
+        return _DTYPES[kind][0]
+    dtype = typed.replace("float", "f")  # bfloat16 is bf16
+    if dtype not in _DTYPES[kind]:
+        raise UserError(f"--format {kind} has no --dtype {typed}. Use {', '.join(_DTYPES[kind])}.")
+    return dtype
+
+
+def _export_peft(settings: Settings, source: Path, dtype: str) -> None:
+    out = settings.out
+    if settings.drop:
+        raise UserError("--drop is for a whole model. Leave it out, or use --format hf or gguf.")
+    with _draft(out) as draft:
+        write_peft(draft, source, _TORCH_DTYPES[dtype])
+    print(f"Wrote {out} ({dtype}). Next: peft.AutoPeftModelForCausalLM.from_pretrained({str(out)!r})")
+
+
+def _export_hf(settings: Settings, source: Path, dtype: str) -> None:
+    out = settings.out
+    model, tokenizer = _open(source, settings, _TORCH_DTYPES[dtype])
     make_stock(model, settings.drop)
-    for name, weight in model.named_parameters():
-        if dtype in ("f16", "q8_0") and weight.detach().abs().max() > torch.finfo(torch.float16).max:
-            raise UserError(f"{name} holds a value too large for {dtype}. Export with --dtype f32.")
-    if kind == "gguf":
-        _export_gguf(out, model, tokenizer, dtype)
-        return
+    _refuse_overflow(model, dtype)
     with _draft(out) as draft:
         save_model(draft, model, tokenizer)
         write_model_card(draft, out.name, model, tokenizer.can_chat, source)
     print(f"Wrote {out} ({dtype}). Next: {command('chat', '--model', out)}")
 
 
-def _export_gguf(out: Path, model: Llama, tokenizer: Tokenizer, dtype: str) -> None:
+def _export_gguf(settings: Settings, source: Path, dtype: str) -> None:
+    out = settings.out
+    model, tokenizer = _open(source, settings, torch.float32)  # write_gguf rounds it
+    make_stock(model, settings.drop)
+    _refuse_overflow(model, dtype)
     stem = re.sub(r"(?i)\.gguf$", "", out.name)
     beside = out.with_name(f"{stem}.Modelfile")
     text = modelfile(out.name, tokenizer, model.config.max_position_embeddings).encode()
-    if not (beside.is_file() and beside.read_bytes() == text):  # left from a GGUF that was since deleted
+    is_left_over = beside.is_file() and beside.read_bytes() == text  # from a GGUF that was since deleted
+    if not is_left_over:
         _refuse_existing(beside)
     with _draft(out) as draft:
         write_gguf(draft, model, tokenizer, dtype)
         draft.with_name("Modelfile").write_bytes(text)
         publish(draft.with_name("Modelfile"), beside)
-    name = "-".join(re.findall("[a-z0-9]+", stem.lower()))[:80] or "crialm"
+    words = re.findall("[a-z0-9]+", stem.lower())
+    name = "-".join(words)[:80] or "crialm"  # one that Ollama accepts
     print(f"Wrote {out} ({dtype}) and {beside}. Next: {shell_line('llama-cli', '-m', out)}")
     print(f"Or, with Ollama:\n  ollama create {name} -f {shell_line(beside)}\n  ollama run {name}")
 
@@ -142,10 +162,19 @@ def _open(path: Path, settings: Settings, dtype: torch.dtype) -> tuple[Llama, To
         )
     model = load_pth(path, settings.n_heads, settings.max_seq_len or 512)
     tokenizer = read_tokenizer(find_tokenizer(str(settings.tokenizer)), model.config)
-    tokenizer.chat, tokenizer.can_chat = bos_format(tokenizer), True
+    tokenizer.chat = bos_format(tokenizer)
+    tokenizer.can_chat = True
     for name, weight in model.named_parameters():
         weight.data = round_weight(name, weight.data, dtype)
     return model, tokenizer
+
+
+def _refuse_overflow(model: Llama, dtype: str) -> None:
+    if dtype not in ("f16", "q8_0"):  # q8_0 keeps its scales in f16
+        return
+    for name, weight in model.named_parameters():
+        if weight.detach().abs().max() > torch.finfo(torch.float16).max:
+            raise UserError(f"{name} holds a value too large for {dtype}. Export with --dtype f32.")
 
 
 def _refuse_existing(out: Path) -> None:

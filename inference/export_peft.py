@@ -21,14 +21,17 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
     if not holds_adapters(checkpoint):
         raise UserError(f"{model} has no LoRA checkpoint. Train with --lora_rank, or use --format hf.")
     verify_checksums(checkpoint)
-    lora, base = read_json(checkpoint / "lora.json"), checked_base(checkpoint)
+    lora = read_json(checkpoint / "lora.json")
+    base = checked_base(checkpoint)
     if holds_adapters(base) or read_json(base / "config.json").get("model_type") != "llama":
         raise UserError(f"peft needs a stock LLaMA as the base, and {base} is not one. Try --format hf.")
     adapters = {}
     for name, weight in read_tensors(checkpoint, "adapter"):
         peft_name = name.replace("lora_a", "lora_A").replace("lora_b", "lora_B")
         adapters[f"base_model.model.{peft_name}.weight"] = weight.to(dtype)
-    rank = next(len(weight) for name, weight in adapters.items() if name.endswith("lora_A.weight"))
+    first_a = next(name for name in adapters if name.endswith("lora_A.weight"))
+    rank = len(adapters[first_a])  # A is (rank, inputs)
+    modules = {name.split(".")[-3] for name in adapters}  # of names that end in q_proj.lora_A.weight
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -36,7 +39,7 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
         "revision": lora.get("revision"),
         "r": rank,
         "lora_alpha": round(LORA_SCALE * rank),
-        "target_modules": sorted({name.split(".")[-3] for name in adapters}),
+        "target_modules": sorted(modules),
     }
     load_tokenizer(checkpoint).save(folder)
     write_tensors(folder, "adapter_model", adapters.items())

@@ -21,43 +21,48 @@ _NAMES = {
     "attention_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
 }
-_CONSTANTS = (".mask", "freqs_cos", "freqs_sin")
+_CONSTANTS = (".mask", "freqs_cos", "freqs_sin")  # stored with the weights; our model computes them
 
 
 def load_pth(path: Path, n_heads: int, context: int) -> Llama:
     weights = _read(path)
-    try:
-        vocab_size, hidden = weights["model.embed_tokens.weight"].shape
-        tied = torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
-        kv_size = len(weights["model.layers.0.self_attn.k_proj.weight"])
-        inner = len(weights["model.layers.0.mlp.up_proj.weight"])
-    except (KeyError, ValueError, TypeError) as error:
-        raise UserError(f"{path}: not a baby-llama2-chinese state dict ({error!r}).") from error
-    if hidden % (2 * n_heads) or kv_size % (hidden // n_heads) or hidden % kv_size:
-        raise UserError(f"--n_heads {n_heads} does not fit {path}, of hidden size {hidden}. Correct it.")
-    layers = sum(name.endswith("q_proj.weight") for name in weights)
-    config = ModelConfig(
-        vocab_size=vocab_size,
-        hidden_size=hidden,
-        intermediate_size=inner,
-        num_hidden_layers=layers,
-        num_attention_heads=n_heads,
-        num_key_value_heads=n_heads * kv_size // hidden,
-        max_position_embeddings=context,
-        tie_word_embeddings=tied,
-        rms_norm_eps=1e-5,
-        rope_theta=10_000.0,
-    )
-    if tied:
+    config = _config_of(weights, n_heads, context, path)
+    if config.tie_word_embeddings:
         del weights["lm_head.weight"]
     model = Llama(config)
     fill(dict(model.named_parameters()), weights.items(), path)
     for name, weight in model.named_parameters():
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # They rotate feature 2i with 2i + 1; we rotate i with i + head_dim / 2.
-            pairs = weight.data.reshape(-1, config.head_dim // 2, 2, hidden)
-            weight.data = pairs.transpose(1, 2).reshape(-1, hidden)
+            pairs = weight.data.unflatten(0, (-1, config.head_dim // 2, 2))  # (H, D / 2, 2, C)
+            weight.data = pairs.transpose(1, 2).flatten(0, 2)
     return model.eval()
+
+
+def _config_of(weights: dict[str, torch.Tensor], n_heads: int, context: int, path: Path) -> ModelConfig:
+    try:
+        embedding = weights["model.embed_tokens.weight"]
+        vocab_size, hidden_size = embedding.shape
+        tied = torch.equal(weights["lm_head.weight"], embedding)
+        kv_size = len(weights["model.layers.0.self_attn.k_proj.weight"])
+        intermediate_size = len(weights["model.layers.0.mlp.up_proj.weight"])
+    except (KeyError, ValueError, TypeError) as error:
+        raise UserError(f"{path}: not a baby-llama2-chinese state dict ({error!r}).") from error
+    head_dim = hidden_size // n_heads
+    if hidden_size % (2 * n_heads) or kv_size % head_dim or hidden_size % kv_size:
+        raise UserError(f"--n_heads {n_heads} does not fit {path}, of hidden size {hidden_size}. Correct it.")
+    return ModelConfig(
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
+        num_hidden_layers=sum(name.endswith("q_proj.weight") for name in weights),
+        num_attention_heads=n_heads,
+        num_key_value_heads=kv_size // head_dim,
+        max_position_embeddings=context,
+        tie_word_embeddings=tied,
+        rms_norm_eps=1e-5,
+        rope_theta=10_000.0,
+    )
 
 
 def _read(path: Path) -> dict[str, torch.Tensor]:
@@ -71,11 +76,18 @@ def _read(path: Path) -> dict[str, torch.Tensor]:
         raise UserError(f"{path}: not a bare state dict. Save model.state_dict() alone.")
     weights = {}
     for key, weight in state.items():
-        name = re.sub(r"^(_orig_mod\.|module\.)+", "", str(key))
+        name = re.sub(r"^(_orig_mod\.|module\.)+", "", str(key))  # from torch.compile and DDP
         if name.endswith(_CONSTANTS):
             continue
         if not weight.isfinite().all():
             raise UserError(f"{path}: {name} holds NaN or infinity. Use an earlier checkpoint.")
-        name = re.sub("|".join(map(re.escape, _NAMES)), lambda found: _NAMES[found[0]], name)
-        weights["lm_head.weight" if name == "output.weight" else f"model.{name}"] = weight
+        weights[_our_name(name)] = weight
     return weights
+
+
+def _our_name(name: str) -> str:
+    if name == "output.weight":
+        return "lm_head.weight"
+    for theirs, ours in _NAMES.items():
+        name = name.replace(theirs, ours)
+    return f"model.{name}"

@@ -59,13 +59,12 @@ def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, sour
     else:
         parts.append(_USAGE.format('[{"role": "user", "content": "Hello!"}]'))
     parts.append("## Training")
-    if origin:
-        parts.append(f"It starts from {escape(base)}." if base else "What it started from is not on record.")
+    if base:
+        parts.append(f"It starts from {escape(base)}.")
+    elif origin:
+        parts.append("What it started from is not on record.")
     if stages:
-        columns = [_facts(stage) for stage in stages]
-        rows = [[fact, *(column[fact] for column in columns)] for fact in columns[0]]
-        header = ["", *(stage.name for stage in stages)]
-        parts.append(markdown_table([header, *(row for row in rows if any(row[1:]))]))
+        parts.append(_stage_table(stages))
     if drawn := [stage for stage in stages if stage.metrics]:
         _draw_losses(folder / "loss.png", drawn)
         parts.append("![The loss in each stage of training](loss.png)")
@@ -75,24 +74,27 @@ def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, sour
 def _find_stages(model: Path) -> tuple[list[_Stage], Path | None]:
     """The runs that led to `model`, oldest first, and the model that the first began with, if any."""
     stages: list[_Stage] = []
-    continued = False
+    seen = set()
+    is_continued = False  # whether the run found before this one continues it
     while run := _run_of(model):
-        if any(run["folder"] == later["folder"] for stage in stages for later in stage.runs):
-            break  # copied over its own starting weights
-        if continued:
+        if run["folder"] in seen:  # copied over its own starting weights
+            break
+        seen.add(run["folder"])
+        if is_continued:
             stages[0].runs.insert(0, run)
         else:
-            saved = model.resolve()
-            last_step = run.get("final_step", math.inf) if saved.name == "final" else step_of(saved)
-            metrics = [line for line in whole_history(run["folder"]) if line["step"] <= last_step]
-            stages.insert(0, _Stage(_STAGES.get(run["kind"]) or run["kind"], [run], metrics))
-        parent = run["settings"].get("continue_from") or ""
-        continued = is_same_model(Path(parent), run["identity"].get("parent"))
-        if not (earlier := parent if continued else run["settings"].get("init_from")):
-            return stages, None
-        model = Path(earlier)
-        if not (continued or is_same_model(model, run["identity"].get("weights"))):
-            break
+            stages.insert(0, _stage_up_to(model, run))
+
+        parent = Path(run["settings"].get("continue_from") or "")
+        is_continued = is_same_model(parent, run["identity"].get("parent"))
+        if is_continued:
+            model = parent
+        elif init_from := run["settings"].get("init_from"):
+            model = Path(init_from)
+            if not is_same_model(model, run["identity"].get("weights")):
+                break
+        else:
+            return stages, None  # trained from scratch
     return stages, model
 
 
@@ -101,34 +103,67 @@ def _run_of(model: Path) -> Record | None:
     with suppress(UserError, OSError):
         if re.fullmatch(r"final|step_\d+", model.resolve().name):
             folder = run_folder_of(model.resolve())
-            return (record := read_record(folder)) and record | {"folder": folder}
+            if record := read_record(folder):
+                return record | {"folder": folder}
     return None
+
+
+def _stage_up_to(model: Path, run: Record) -> _Stage:
+    saved = model.resolve()
+    last_step = run.get("final_step", math.inf) if saved.name == "final" else step_of(saved)
+    metrics = [line for line in whole_history(run["folder"]) if line["step"] <= last_step]
+    name = _STAGES.get(run["kind"]) or run["kind"]  # a fork may add a kind
+    return _Stage(name, [run], metrics)
+
+
+def _stage_table(stages: list[_Stage]) -> str:
+    columns = [_facts(stage) for stage in stages]
+    table = [["", *(stage.name for stage in stages)]]
+    for fact in columns[0]:
+        cells = [column[fact] for column in columns]
+        if any(cells):
+            table.append([fact, *cells])
+    return markdown_table(table)
 
 
 def _facts(stage: _Stage) -> dict[str, str]:
     """What a run did not record is empty."""
 
-    def last(key: str, form: str, unit: float = 1) -> str:
-        return format(points[-1][1] / unit, form) if (points := series(stage.metrics, key)) else ""
+    def last(key: str, number_format: str, unit: float = 1) -> str:
+        points = series(stage.metrics, key)
+        if not points:
+            return ""
+        _, value = points[-1]
+        return format(value / unit, number_format)
 
-    files: list[str] = []
-    for run in stage.runs:
-        paths = run["settings"].get("data_dir", run["settings"].get("data"))
-        files += ["crialm's sample"] if paths == [] else paths or []
-    launches = [launch for run in stage.runs for launch in run["launches"] if launch.get("gpu")]
     facts = {
-        "data": ", ".join(dict.fromkeys(PureWindowsPath(path).name for path in files)),  # with either slash
+        "data": _data_of(stage),
         "updates": last("step", ",.0f"),
         "tokens": last("tokens", ",.0f"),
-        "hours": last("seconds", ",.3f", 3600),
-        "GPU": ", ".join(dict.fromkeys(f"{launch['ranks']} x {launch['gpu']}" for launch in launches)),
+        "hours": last("seconds", ",.3f", unit=3600),
+        "GPU": _gpus_of(stage),
         "last training loss": last("loss", ".4f"),
         "last validation loss": last("val_loss", ".4f"),
     }
     for name in _HYPERPARAMETERS:
-        values = (_as_text(run["settings"].get(name)) for run in stage.runs)  # a continued run may change it
+        values = [_as_text(run["settings"].get(name)) for run in stage.runs]  # a continued run may change it
         facts[name] = ", then ".join(value for value, _ in groupby(values) if value)
     return facts
+
+
+def _data_of(stage: _Stage) -> str:
+    files: list[str] = []
+    for run in stage.runs:
+        paths = run["settings"].get("data_dir", run["settings"].get("data"))
+        files += ["crialm's sample"] if paths == [] else paths or []
+    return ", ".join(dict.fromkeys(PureWindowsPath(path).name for path in files))  # with either slash
+
+
+def _gpus_of(stage: _Stage) -> str:
+    gpus = []
+    for run in stage.runs:
+        gpus += [f"{launch['ranks']} x {launch['gpu']}" for launch in run["launches"] if launch.get("gpu")]
+    return ", ".join(dict.fromkeys(gpus))
 
 
 def _as_text(value: Any) -> str:
@@ -141,7 +176,8 @@ def _draw_losses(path: Path, stages: list[_Stage]) -> None:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure(figsize=(1 + 3.5 * len(stages), 3.2), layout="constrained")
-    for axis, stage in zip(figure.subplots(1, len(stages), squeeze=False)[0], stages, strict=True):
+    axes = figure.subplots(1, len(stages), squeeze=False)[0]
+    for axis, stage in zip(axes, stages, strict=True):
         plot(axis, stage.metrics, "loss", "loss", "val_loss")
         axis.set_title(stage.name, parse_math=False)
         axis.set_xlabel("update")
