@@ -9,18 +9,22 @@ from dataclasses import dataclass
 from cli import UserError, launch, notice
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.opening import open_model
+from inference.sampling import choose_sampling
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
 
 
 @dataclass(frozen=True)
 class Settings(Sampling):
-    """Talk to a trained model, one message a line. /clear forgets the conversation; Ctrl-C ends it."""
+    """Talk to a trained model, one message a line. /clear forgets the conversation; Ctrl-C ends it.
+
+    Sampling values in the model's generation_config.json take the place of the defaults below.
+    """
 
     model: str | None = None
     """A run folder, a checkpoint or a Hugging Face name. Default: the newest finished run."""
     prompt: str | None = None
-    """Answer this on standard output, then exit."""
+    """Answer this on standard output, then exit. With -, all of standard input is the message."""
     raw: bool = False
     """Continue the text, with no chat template. A model that is only pretrained always does."""
     device: str = "auto"
@@ -31,18 +35,19 @@ class Settings(Sampling):
 
 def main(settings: Settings) -> None:
     _check_flags(settings)
+    prompt = _piped_message() if settings.prompt == "-" else settings.prompt
     model, tokenizer = open_model(settings.model, settings.device)
     opening = _opening(settings.system, tokenizer)
     if not tokenizer.can_chat:
         notice("This model is only pretrained, so it continues your text.")
     raw = settings.raw or not tokenizer.can_chat
-    generator = Generator(model, tokenizer.vocab_size, settings)
-    if settings.prompt is None:
+    generator = Generator(model, tokenizer.vocab_size, choose_sampling(settings, tokenizer))
+    if prompt is None:
         _converse(generator, tokenizer, opening, raw)
     elif raw:
-        _print(continuation(generator, tokenizer, settings.prompt))
+        _print(continuation(generator, tokenizer, prompt))
     else:
-        _reply(generator, tokenizer, [*opening, Message("user", settings.prompt)])
+        _reply(generator, tokenizer, [*opening, Message("user", prompt)])
 
 
 def _check_flags(settings: Settings) -> None:
@@ -51,6 +56,17 @@ def _check_flags(settings: Settings) -> None:
             raise UserError(f"{flag} must be UTF-8 text.")
     if settings.system and settings.raw:
         raise UserError("--system needs the chat template, so not --raw.")
+
+
+def _piped_message() -> str:
+    """Without what saving it as a file has added: a BOM, Windows' line ends, and the end of the last line."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError("--prompt -: standard input is not UTF-8 text. Save it as UTF-8.") from error
+    if not text.strip():
+        raise UserError("--prompt -: standard input is empty. Pipe a message in.")
+    return text.replace("\r\n", "\n").rstrip("\n")
 
 
 def _opening(system: str | None, tokenizer: Tokenizer) -> list[Message]:

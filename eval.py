@@ -12,6 +12,7 @@ from inference.eval_data import EvalFile, read_file, read_prompts, spelled_by
 from inference.eval_report import Column, Row, as_json, as_tables
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
 from inference.opening import open_model
+from inference.sampling import choose_sampling
 from inference.scoring import Score, figures, score_file
 from model import Llama
 from saved_models.config_json import read_config
@@ -160,7 +161,8 @@ def _answer_row(model: Llama, tokenizer: Tokenizer, turns: list[Message]) -> Row
 
 def _answer(model: Llama, tokenizer: Tokenizer, turns: list[Message]) -> str:
     """What `chat.py --seed 0` answers."""
-    generator = Generator(model, tokenizer.vocab_size, Sampling(seed=0))
+    sampling = choose_sampling(Sampling(seed=0), tokenizer)
+    generator = Generator(model, tokenizer.vocab_size, sampling)
     if not tokenizer.can_chat:
         text = "\n".join(turn.content for turn in turns)
         return "".join(continuation(generator, tokenizer, text))

@@ -21,6 +21,7 @@ from inference.export_peft import write_peft
 from inference.import_pth import load_pth
 from inference.model_card import write_model_card
 from inference.opening import load_model, round_weight
+from inference.sampling import exported_generation_config
 from model import Llama
 from runtime.resume import finished_model
 from saved_models.config_json import read_tokenizer
@@ -94,6 +95,7 @@ def _export_hf(settings: Settings, source: Path, dtype: str) -> None:
     model, tokenizer = _open(source, settings, _TORCH_DTYPES[dtype])
     make_stock(model, settings.drop)
     _refuse_overflow(model, dtype)
+    tokenizer.generation = exported_generation_config(tokenizer)
     with _draft(out) as draft:
         save_model(draft, model, tokenizer)
         write_model_card(draft, out.name, model, tokenizer.can_chat, source)

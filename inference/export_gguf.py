@@ -8,14 +8,9 @@ import numpy as np
 import torch
 
 from cli import UserError, import_extra, notice
-from inference.exported_chat import (
-    adds_space,
-    answers_are_spaced,
-    exported_format,
-    runtime_adds_bos,
-    sampling_values,
-)
+from inference.exported_chat import adds_space, answers_are_spaced, exported_format, runtime_adds_bos
 from inference.opening import round_weight
+from inference.sampling import exported_sampling
 from model import Llama, ModelConfig
 from tokenizer.base import Tokenizer
 from tokenizer.chat_template import write_template
@@ -35,8 +30,8 @@ _SPLITTINGS = {
     (f"Split {_WORDS!r} 'Isolated'", "ByteLevel"): "smaug-bpe",
     (f"Split {_WORDS!r} 'Isolated'", "ByteLevel", "ignore_merges"): "llama-bpe",
 }
-_SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}  # GGUF's names
-_SAMPLING |= {"repetition_penalty": "penalty_repeat"}
+# All of llama.cpp's samplers. It would apply the temperature last; chat.py and transformers do before top_p.
+_SAMPLERS = "penalties;dry;temperature;top_n_sigma;top_k;typ_p;top_p;min_p;xtc"
 
 
 def write_gguf(path: Path, model: Llama, tokenizer: Tokenizer, dtype: str) -> None:
@@ -49,8 +44,7 @@ def write_gguf(path: Path, model: Llama, tokenizer: Tokenizer, dtype: str) -> No
     _add_shape(writer, model.config)
     _add_vocabulary(writer, tokenizer)
     _add_chat_format(writer, tokenizer)
-    for name, value in sampling_values(tokenizer).items():
-        getattr(writer, f"add_sampling_{_SAMPLING[name]}")(value)
+    _add_sampling(writer, tokenizer, model.config.max_position_embeddings)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     tensors = []
@@ -167,6 +161,17 @@ def _add_chat_format(writer: Any, tokenizer: Tokenizer) -> None:
         writer.add_chat_template(chat.template)
     else:
         writer.add_chat_template(write_template(chat, tokenizer.controls, spaced))
+
+
+def _add_sampling(writer: Any, tokenizer: Tokenizer, context: int) -> None:
+    sampling = exported_sampling(tokenizer)
+    writer.add_sampling_sequence(_SAMPLERS)
+    writer.add_sampling_temp(sampling["temperature"])
+    writer.add_sampling_top_k(sampling["top_k"])
+    writer.add_sampling_top_p(sampling["top_p"])
+    writer.add_sampling_min_p(sampling["min_p"])
+    writer.add_sampling_penalty_repeat(sampling["repetition_penalty"])
+    writer.add_sampling_penalty_last_n(context)  # as in chat.py, the penalty is on the whole conversation
 
 
 def _splitting(described: dict[str, Any], tokenizer: Tokenizer) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 import re
 
 from cli import UserError
-from inference.exported_chat import answers_are_spaced, exported_format, runtime_adds_bos, sampling_values
+from inference.exported_chat import answers_are_spaced, exported_format, runtime_adds_bos
+from inference.sampling import exported_sampling
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Parts
 from tokenizer.chat_template import spell
@@ -20,13 +21,14 @@ def modelfile(gguf_name: str, tokenizer: Tokenizer, context: int) -> str:
     if not gguf_name.isprintable():
         raise UserError(f"Ollama cannot read the name {gguf_name!r}. Choose another --out.")
     stops = [tokenizer.controls[token] for token in exported_format(tokenizer).stop_ids]
-    sampling = {"repetition_penalty": 1} | sampling_values(tokenizer)
+    sampling = exported_sampling(tokenizer)
     lines = [
         f"FROM {_quote('./' + gguf_name)}",
         f"TEMPLATE {_quote(_go_template(tokenizer))}",
         *(f"PARAMETER stop {_quote(stop)}" for stop in stops if stop.isprintable()),
         f"PARAMETER num_ctx {context}",
         *(f"PARAMETER {name.replace('repetition', 'repeat')} {value}" for name, value in sampling.items()),
+        f"PARAMETER repeat_last_n {context}",  # as in chat.py, the penalty is on the whole conversation
     ]
     return "\n".join(lines) + "\n"
 

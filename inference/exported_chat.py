@@ -1,7 +1,5 @@
 """How llama.cpp and Ollama must chat with a model, to give it the ids that chat.py gives it."""
 
-from typing import Any
-
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import ChatFormat
 
@@ -33,9 +31,3 @@ def runtime_adds_bos(tokenizer: Tokenizer) -> bool:
     chat = exported_format(tokenizer)
     opening = chat.start + chat.prefix["user"]
     return tokenizer.add_bos and opening[:1] == [tokenizer.bos_id]
-
-
-def sampling_values(tokenizer: Tokenizer) -> dict[str, Any]:
-    brought = tokenizer.generation
-    names = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
-    return {name: brought[name] for name in names if type(brought.get(name)) in (int, float)}

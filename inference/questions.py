@@ -36,9 +36,8 @@ _COLUMNS = [  # for each way of naming them, the columns' names by label
 _ANY_CHOICES = r"(answers|choices?|options?|distractor|incorrectanswers?|targetscores|mc\dtargets)\d?"
 _AN_ID = r"(?a:[-#.\w]*)|\w{,3}"  # one ASCII word, or up to three characters of any script
 _INLINE_CHOICES = r"(?s)\bA[.)）．、].+\bB[.)）．、]"
-_LABELLED = (
-    r"(?is)[(（]?([a-j]|\d(?![.:：、]\d))\s*[.)）．、:：]\s*(.+)"  # "B. Paris" or "(2) Paris", not "1.5"
-)
+# "B. Paris" or "(2) Paris", but not "1.5".
+_LABELLED = r"(?is)[(（]?([a-j]|\d(?![.:：、]\d))\s*[.)）．、:：]\s*(.+)"
 
 # The ways in which an answer can name a choice.
 _LABEL = "a label"

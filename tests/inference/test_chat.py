@@ -196,6 +196,38 @@ def test_a_model_that_was_only_pretrained_continues_the_text(place, capsys):
         answer("--system", "Be brief.")
 
 
+def pipe(monkeypatch, content):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+@pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_a_prompt_from_standard_input_is_one_message(flags, start, newline, monkeypatch, capsys):
+    save_random_model()
+    lines = ["  你好 \ufffd", "", "/clear"]
+    pipe(monkeypatch, (start + newline.join(lines) + newline).encode())
+    printed = []
+    for prompt in ("-", "\n".join(lines)):
+        call("chat", "--model", "model", "--prompt", prompt, "--seed", 0, "--max_new_tokens", 20, *flags)
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] and printed[0].strip()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b" \n", "empty"),
+        ("你好".encode("gbk"), "not UTF-8"),
+        ("hi".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_standard_input_that_holds_no_message_is_refused(content, cause, monkeypatch):
+    pipe(monkeypatch, content)
+    with pytest.raises(SystemExit, match=f"standard input is {cause}"):
+        call("chat", "--prompt", "-")
+
+
 def test_python_callers_give_paths_as_strings_or_paths(capsys):
     save_taught_model(make_tokenizer("ours"), "model")
     export.main(export.Settings(out="stock", model=Path("model")))

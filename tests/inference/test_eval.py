@@ -353,6 +353,7 @@ def test_prompts_get_what_chat_gives_with_seed_0(capsys):
     model, tokenizer = save_random_model(context=24)
     pretrained = copy.copy(tokenizer)
     pretrained.can_chat = False
+    pretrained.generation = {"top_k": 2}
     save_model(Path("base/final"), model, pretrained)
     prompts = ["你好", "a | *b* </s>", "7" * 30]
     Path("prompts.txt").write_bytes("\r\n\r\n".join(prompts).encode("utf-8-sig"))

@@ -60,7 +60,8 @@ def test_sampling_values_pass_through_tuning_and_export(toy, no_curves):
     assert found.items() >= (values | {"max_new_tokens": 99, "eos_token_id": [2]}).items()
     export("--out", "model.gguf", model=run)
     assert gguf.GGUFReader("model.gguf").fields["general.sampling.temp"].contents() == 0.5
-    assert "PARAMETER repeat_penalty 1.25\nPARAMETER temperature 0.5\n" in Path("model.Modelfile").read_text()
+    lines = Path("model.Modelfile").read_text().splitlines()
+    assert "PARAMETER repeat_penalty 1.25" in lines and "PARAMETER temperature 0.5" in lines
 
 
 def test_an_adapter_beside_the_weights_is_refused_and_the_advice_works():
