@@ -52,6 +52,7 @@ class Settings(TrainSettings):
 
     SAMPLE_EPOCHS = 12
     MOST_EPOCHS = 4  # more passes gain little
+    MOST_REPEATS = 4
 
     data_dir: tuple[str, ...] = flag("path", (), group="everyday")
     """Data folders. data/pretrain if left out, or the sample while that is absent."""
@@ -112,8 +113,8 @@ def main(flags: Settings) -> Path | None:
             config.settings = replace(config.settings, preset=preset)
             config.shape = choose_shape(config.settings, config.tokenizer)  # sizes, and the context
         data = load_data(config)
-        if not config.recipe:  # learning rate, batch, length and starting weights; a stored run has its own
-            choose_recipe = tuning_recipe if config.source else pretraining_recipe
+        if not config.recipe:  # learning rate, batch, length and starting weights; a resumed run has its own
+            choose_recipe = pretraining_recipe if config.is_from_scratch else tuning_recipe
             speed = speed_under_hours(config, data)
             config.recipe = choose_recipe(config.settings, config.shape, data, speed=speed)
         decide(config, data)  # checks a resumed run against its record, or writes a new one
@@ -125,7 +126,8 @@ def main(flags: Settings) -> Path | None:
             return config.settings.out_dir
         model = build_model(config, plan)  # a new one takes its values from `initial_weight`, in model.py
         optimizers = build_optimizers(model, config.recipe)
-        objective = Objective(forward_backward, keep_best=True, next_command=("sft", "--init_from"))
+        chats = () if data.is_sample else ("--data", "my_chats.jsonl")  # the sample has its own
+        objective = Objective(forward_backward, keep_best=True, next_command=("sft", *chats, "--init_from"))
         with start_run(config, plan, model, optimizers, data, objective) as run:  # resumes; writes final/
             train(run)
     return run.folder
@@ -153,8 +155,13 @@ def choose_tokenizer(config: RunConfig) -> Tokenizer:
     if settings.tokenizer:
         places.append(find_tokenizer(settings.tokenizer))
     tokenizer = shared_tokenizer(_folders(settings), places)
-    tokenizer.can_chat = False
+    tokenizer.can_chat = bool(saved_model and _is_chat_model(saved_model, tokenizer))
     return tokenizer
+
+
+def _is_chat_model(folder: Path, tokenizer: Tokenizer) -> bool:
+    """Ours say whether they are. A published one is if it brings a chat template."""
+    return tokenizer.can_chat if (folder / "chat_format.json").exists() else bool(tokenizer.chat.template)
 
 
 def choose_preset(settings: Settings, tokenizer: Tokenizer | None) -> tuple[str | None, list[str]]:

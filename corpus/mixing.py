@@ -65,6 +65,19 @@ class Mix:
         rows, index = self._find(index)
         return rows.locate(index)
 
+    def shares(self) -> dict[str, float]:
+        """Of all the sequences, by source."""
+        weights = [place.weight for place in self.places]
+        return {name: weight / sum(weights) for name, weight in zip(self.sources, weights, strict=True)}
+
+    def rows_within(self, passes: float) -> float:
+        """How many sequences can be read before one of the sources has had more than so many passes."""
+        shares = self.shares()
+        rows_left = {name: passes * len(rows) for name, rows in self.sources.items()}
+        for name, place in zip(self.sources, self.places, strict=True):
+            rows_left[name] -= place.start  # read by the runs that this one continues
+        return min(rows_left[name] / shares[name] for name in self.sources)
+
     def repeats(self, rows: int) -> dict[str, float]:
         """The passes that will have been made over each source after `rows` sequences."""
         ends = places_after(self.places, rows)

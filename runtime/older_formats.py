@@ -27,10 +27,12 @@ _UNRECORDED_RECIPE = {
 
 
 def upgraded_record(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
-    record = record | {"settings": _upgraded_settings(record["settings"])}
+    settings = _upgraded_settings(record["settings"])
+    # A continued run kept all of its parent's hyperparameters, so any of them may have been typed.
+    inherited = settings if settings.get("continue_from") else {}
+    record = {"validation_weights": None, "inherited": inherited, **record, "settings": settings}
     if "revision" in record:
         return record
-    settings = record["settings"]
     identity = {"files": None, "parent": None, "data_weights": settings.get("data_weights")}
     identity |= record["identity"]
     if settings.get("continue_from") and not identity["parent"]:  # it began with a copy of that checkpoint

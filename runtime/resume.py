@@ -11,7 +11,14 @@ from runtime.progress import read_progress
 from runtime.run_config import RunConfig
 from runtime.run_folder import refuse_if_live
 from runtime.settings_file import Record, another_run, read_record
-from runtime.stored_flags import continued_settings, names_data, resumed_settings, scopes, total_batch_size
+from runtime.stored_flags import (
+    continued_settings,
+    named_data,
+    resumed_settings,
+    scopes,
+    total_batch_size,
+    typed_hyperparameters,
+)
 from saved_models.checksums import is_damaged, verify_checksums
 from saved_models.config_json import read_config, read_tokenizer
 from saved_models.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
@@ -127,19 +134,21 @@ def _continued(flags: TrainSettings, kind: str, folder: Path) -> RunConfig:
     if flags.init_from and not is_lora:  # with adapters, it names their base's new place
         raise UserError("--continue_from takes the place of --init_from. Leave one of them out.")
 
+    recipe.learning_rate *= read_progress(checkpoint).lr_cut  # as any rollbacks left it
+    parent["settings"]["learning_rate"] = recipe.learning_rate
     settings = continued_settings(flags, folder, parent, checkpoint)
     source: Path | None = checkpoint
     if is_lora:
         source = _stored_source(settings.init_from, folder, checkpoint, has_moved=bool(flags.init_from))
-    data_version = DATA_VERSION if names_data(flags) else parent["revision"]
+    data_version = DATA_VERSION if named_data(flags) else parent["revision"]
     identity = parent["identity"] | {"parent": weights_fingerprint(checkpoint)}
     return RunConfig(
         settings=settings,
-        # At the learning rate that any rollbacks left it with. `decide` gives it the new length.
-        recipe=replace(recipe, learning_rate=recipe.learning_rate * read_progress(checkpoint).lr_cut),
+        parent_recipe=recipe,
         source=source,
         checkpoint=checkpoint,
-        record=_new_record(flags, kind, data_version, identity),
+        record=_new_record(flags, kind, data_version, identity)
+        | {"inherited": typed_hyperparameters(flags, parent)},
     )
 
 
@@ -149,6 +158,7 @@ def _new_record(flags: TrainSettings, kind: str, data_version: int, identity: Re
         "kind": kind,
         "revision": data_version,
         "given": as_json(flags),
+        "inherited": {},
         "identity": identity,
         "launches": [],
     }

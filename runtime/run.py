@@ -17,8 +17,9 @@ from cli import STOP_SIGNALS, Stopped, UserError, command, import_extra, on_sign
 from corpus.rows import Data
 from model import Llama
 from runtime import checkpoints, nan_guard
-from runtime.curves import EARLIER_METRICS, parents_history, read_metrics, series, whole_history
+from runtime.curves import EARLIER_METRICS, parents_history, read_metrics
 from runtime.fast_paths import check_fast_paths
+from runtime.final_model import load_best_weights, warnings_at_the_end
 from runtime.intervals import choose_intervals
 from runtime.launches import this_launch
 from runtime.logger import Log
@@ -47,7 +48,6 @@ from training.step import Update, with_retries
 from training.validation import validate, validated_indices
 
 SAVE_SECONDS = 600  # the longest that a run goes without saving
-_WORSE_THAN_START = 0.05  # nats, which earn a warning at the end
 
 
 @contextmanager
@@ -165,14 +165,14 @@ class Run:
         progress = self.progress
         if not self._is_due(self._intervals.eval_interval) or progress.validated == self.step:
             return
-        losses = validate(self.state, self.data.validation)
+        losses = validate(self.state, self.data.validation, self._record["validation_weights"])
         if losses:
             self.log.validation(self.step, losses)
         if self.step > self.config.first_step:
             self.log.say(f"  sample: {sample_text(self.state, self.data)}")
-            if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
-                progress.best_val_loss = losses["val_loss"]
-                progress.best_step = self.step
+        if losses.get("val_loss", math.nan) < (progress.best_val_loss or math.inf):
+            progress.best_val_loss = losses["val_loss"]
+            progress.best_step = self.step
         progress.validated = self.step  # only now: a run that an error stops above validates when it resumes
 
     def save_if_due(self) -> None:
@@ -228,10 +228,14 @@ class Run:
         loss, damage = nan_guard.examine(self.state, self.data.train, self.progress)
         if damage and self.step < self.recipe.max_steps:  # a fork's loop has ended early, unchecked
             raise UserError(f"the loop ended at step {self.step}, and {damage}.")
-        self._warn_of_a_poor_result(loss)
+        for line in warnings_at_the_end(self.folder, self.state, self.data, self.progress, loss):
+            self.log.say(line)
 
         self.state.safe_to_save = False  # the weights may now be an earlier step's
-        self._write_record(final_step=self._load_final_weights())
+        step, lines = load_best_weights(self.folder, self._record["id"], self.state, self.data, self.progress)
+        for line in lines:
+            self.log.say(line)
+        self._write_record(final_step=step)
         final = self.folder / "final"
         if on_main(final.exists):
             self.log.say(on_main(checkpoints.set_aside, final, "is damaged"))
@@ -432,41 +436,7 @@ class Run:
         self.log.event(failed.step, "rollback", message, to_step=self.step)
         self._clock.lap()  # so that the next update is not timed with this
 
-    # Ending.
-
-    def _warn_of_a_poor_result(self, probe_loss: float) -> None:
-        history = on_main(whole_history, self.folder)
-        curve = series(history, "val_loss")
-        if self.data.is_sample or not curve:  # the sample is learnt by heart, so its val_loss rises
-            curve = series(history, "loss")
-        losses = [loss for _, loss in curve]
-        has_fallen = losses and losses[-1] < losses[0]
-        assert self.progress.start
-        rise = probe_loss - self.progress.start.loss  # on a few sequences, so the curve must agree
-        if rise > _WORSE_THAN_START * self.state.objective.loss_unit and not has_fallen:
-            self.log.say(
-                f"warning: the model ends worse than it began on its own training data, by {rise:.2f}. "
-                "Use a lower --learning_rate, or none."
-            )
-        if self.lr_cut != 1:
-            lr = self.recipe.learning_rate * self.lr_cut
-            self.log.say(f"warning: the run got through only with its peak learning rate lowered to {lr:.2g}")
-
-    def _load_final_weights(self) -> int:
-        """Those of the best validation, if the script asks for that. Returns their step."""
-        progress = self.progress
-        wants_best = self.state.objective.keep_best and not self.data.is_sample
-        last_is_worse = progress.validated == self.step and progress.best_step != self.step
-        if not (wants_best and last_is_worse) or progress.best_step is None:
-            return self.step
-        best = self._healthy_checkpoint(progress.best_step)
-        if not best or step_of(best) != progress.best_step:
-            return self.step
-        checkpoints.load_checkpoint(best, self.state, {})
-        self.log.say(
-            f"final/ is step {progress.best_step}, with the best val_loss, {progress.best_val_loss:.4f}"
-        )
-        return progress.best_step
+    # Stopping early.
 
     def _stop(self) -> None:
         self.log.say(f"stopped, and saved at step {self._saved_step}.")

@@ -15,7 +15,7 @@ from saved_models.locate import run_folder_of
 from storage import as_json
 from training.config import TrainConfig
 from training.distributed import rank
-from training.recipe import continued_recipe, layer_parameters
+from training.recipe import Recipe, continued_recipe, layer_parameters
 
 
 @dataclass
@@ -23,6 +23,7 @@ class RunConfig(TrainConfig):
     """A TrainConfig, with what ties it to a run's folder."""
 
     record: Record = field(default_factory=dict)  # what settings.json holds; see docs/formats.md
+    parent_recipe: Recipe | None = None  # at the first launch of a continued run
     finished: bool = False  # at an earlier launch
     started: float = 0.0  # the time.monotonic() at which this launch began
     notes: list[str] = field(default_factory=list)  # lines for the log, on what was chosen and why
@@ -35,24 +36,29 @@ class RunConfig(TrainConfig):
 
 def decide(config: RunConfig, data: Data) -> None:
     """Check a resumed run against its record, or place a continued one in its data; and record the result."""
-    is_resumed = bool(config.record["launches"])
     if config.source and not config.parent:
         config.notes.append(f"starting from {config.source}")
-    if is_resumed:
+    if config.record["launches"]:
         _check_same_run(config, data)
         if isinstance(data.train, Mix):
             data.train.go_on_from(_recorded_places(config.record))
-    elif config.checkpoint:
-        checkpoint = read_progress(config.checkpoint)
-        position = _take_up_data(config, data, checkpoint.position)
+    else:
+        config.record["validation_weights"] = _validation_weights(data)
+    if config.parent and config.parent_recipe:
+        position = _take_up_data(config, data, read_progress(config.parent).position)
         config.record["first_position"] = position
         # The one value that is set here and not in `main`: the new length depends on that position.
-        speed = speed_under_hours(config, data)
         config.recipe = continued_recipe(
-            config.recipe, config.settings, data, checkpoint.step, position, speed
+            config.parent_recipe,
+            config.recipe,
+            config.settings,
+            data,
+            config.first_step,
+            position,
+            speed_under_hours(config, data),
         )
         place = "its place in the data" if position else "its place in any of this data that it has read"
-        config.notes.append(f"continuing from {config.checkpoint}, with its optimizer state and {place}")
+        config.notes.append(f"continuing from {config.parent}, with its optimizer state and {place}")
 
     config.record["identity"] |= _identity(config, data)
     config.notes += _advice(config, data)
@@ -62,6 +68,14 @@ def decide(config: RunConfig, data: Data) -> None:
             f"{folder} is finished, and was left as it is. To train further, pass --continue_from {folder} "
             f"with a new length, or --init_from {folder} to fine-tune it, and another --out_dir."
         )
+
+
+def _validation_weights(data: Data) -> list[float] | None:
+    """Each held-out source's share in training. None if one is not trained on, such as --val_data."""
+    shares = data.train.shares() if isinstance(data.train, Mix) else {}
+    if not data.validation.keys() <= shares.keys():
+        return None
+    return [shares[name] for name in data.validation]
 
 
 def _identity(config: RunConfig, data: Data) -> Record:
@@ -124,11 +138,7 @@ def _advice(config: RunConfig, data: Data) -> Iterator[str]:
         return
     if recipe.most_steps and recipe.max_steps >= recipe.most_steps:
         yield "--hours: the text may run out sooner. More text, or more --epochs, would use the time"
-    if isinstance(data.train, Mix):
-        updates = recipe.max_steps - config.first_step
-        last_position = config.record.get("first_position", 0) + updates * batch
-        for name, times in data.train.repeats(last_position).items():
-            yield f"{name} will be read {times:.2f} times"
+    yield from passes_over_the_data(config, recipe, data)
 
     parameters = layer_parameters(config.shape)
     tokens = len(data.train) * recipe.max_seq_len
@@ -146,3 +156,20 @@ def _advice(config: RunConfig, data: Data) -> Iterator[str]:
                     f"warning: {folder} was trained on this very data, which --init_from reads from the "
                     f"start, at the learning rate for fine-tuning. To go on, use --continue_from {folder}"
                 )
+
+
+def passes_over_the_data(config: RunConfig, recipe: Recipe, data: Data) -> Iterator[str]:
+    """A line for each source."""
+    if not isinstance(data.train, Mix):
+        return
+    rows = (recipe.max_steps - config.first_step) * recipe.total_batch_size
+    repeats = data.train.repeats(config.record.get("first_position", 0) + rows)
+    for name, times in repeats.items():
+        yield f"{name} will be read {times:.2f} times"
+    settings = config.settings
+    has_default_length = not (settings.max_steps or settings.epochs or data.is_sample)
+    if has_default_length and data.train.rows_within(settings.MOST_REPEATS) < len(data.train):
+        yield (
+            f"the run ends before any source is read over {settings.MOST_REPEATS} times. "
+            "For a longer one, give the small source less of --data_weights, or pass --epochs"
+        )

@@ -57,18 +57,50 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
         if flags.was_typed(name):
             if scope in ("fixed", "shape") and getattr(flags, name) != earlier:
                 raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
-        elif scope in ("launch", "length"):
-            pass
-        elif name in ("data_weights", "tokenizer") and names_data(flags):
-            pass  # those were for the parent's data
-        else:
+        elif scope == "recipe":
+            inherited[name] = typed_hyperparameters(flags, parent).get(name)
+        elif scope not in ("launch", "length"):
             inherited[name] = earlier
-    inherited["total_batch_size"] = total_batch_size(flags) or parent["settings"]["total_batch_size"]
+
+    # --max_steps counts updates, so it keeps their size. Other lengths are in tokens, and choose it again.
+    is_resized = not flags.max_steps and (flags.hours or flags.epochs or named_data(flags))
+    batch = inherited.get("total_batch_size") if is_resized else stored["total_batch_size"]
+    inherited["total_batch_size"] = total_batch_size(flags) or batch
+    if named_data(flags):
+        inherited.pop("tokenizer", None)  # that was for the parent's files
+        if "data_weights" in inherited:
+            inherited["data_weights"] = _weights_by_name(named_data(flags), stored)
     return replace(flags, **inherited)
 
 
-def names_data(flags: TrainSettings) -> bool:
-    return any(getattr(flags, name, ()) for name in ("data", "data_dir"))
+def typed_hyperparameters(flags: TrainSettings, record: Record) -> dict[str, Any]:
+    """The values of those that were typed, for this stored run or for any that it continues."""
+    given = record["given"]
+    typed = {name for name, value in (*record["inherited"].items(), *given.items()) if value is not None}
+    if given.get("gradient_accumulation_steps"):
+        typed.add("total_batch_size")
+    return {name: record["settings"][name] for name in typed if scopes(flags).get(name) == "recipe"}
+
+
+def _weights_by_name(sources: tuple[str, ...], stored: dict[str, Any]) -> tuple[float, ...]:
+    """Those that the parent's `stored` flags gave to these sources."""
+    if not stored["data_weights"] or len(sources) == 1:
+        return ()
+    earlier = [Path(name).resolve() for name in stored.get("data_dir") or stored.get("data") or ()]
+    weights = dict(zip(earlier, stored["data_weights"], strict=False))
+    for name in sources:
+        if Path(name).resolve() not in weights:
+            were = " ".join(f"{weight:g}" for weight in stored["data_weights"])
+            raise UserError(
+                f"the run that this continues had --data_weights {were}, and no weight for {name}. "
+                f"Give --data_weights, with {len(sources)} numbers."
+            )
+    return tuple(weights[Path(name).resolve()] for name in sources)
+
+
+def named_data(flags: TrainSettings) -> tuple[str, ...]:
+    """The entries of the script's flag for data."""
+    return getattr(flags, "data_dir", None) or getattr(flags, "data", ())
 
 
 def total_batch_size(flags: TrainSettings) -> int | None:

@@ -48,6 +48,11 @@ class TrainConfig:
         return Path(self.settings.continue_from) if self.settings.continue_from else None
 
     @property
+    def is_from_scratch(self) -> bool:
+        """Whether the run began with random weights or, if it continues others, the first of them did."""
+        return not (self.source_fingerprint if self.parent else self.source)
+
+    @property
     def first_step(self) -> int:
         return step_of(self.parent) if self.parent else 0
 

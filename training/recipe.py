@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cli import UserError
+from corpus.mixing import Mix
 from corpus.rows import Data
 from model import ModelConfig
 from training.settings import MAX_STEPS, TrainSettings
@@ -20,6 +21,7 @@ WEIGHT_DECAY = 0.1  # on matrices; none on norms. Pretraining with Muon has a ru
 WARMUP_RATIO = 0.02
 DECAY_RATIO = 0.5  # no more, as --continue_from needs a level stretch to go on from
 BETA2 = 0.95
+LEAST_UPDATES = 40  # in tuning on chats or pairs: a small set takes smaller batches, and then more passes
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
 
 _TUNED_HIDDEN_SIZE = 128  # the rules were tuned at this size, and scale from it to larger ones
@@ -119,12 +121,40 @@ def tuning_recipe(
     settings: TrainSettings, shape: ModelConfig, data: Data, lr: float | None = None, speed: float = math.inf
 ) -> Recipe:
     """For a model that has been trained already. `lr` is the script's own default."""
-    recipe = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: 2 * tokens**0.5)
-    if getattr(settings, "lora_rank", None):
-        usual_lr = 2e-2 / _size_ratio(shape) ** 1.25
+    usual = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: 2 * tokens**0.5)
+    is_packed = data.train[0].positions is not None  # chats or pairs, and not running text
+    recipe = _with_enough_updates(usual, settings, data) if is_packed else usual
+    if lr:
+        recipe.learning_rate = _rounded(lr)
+    elif getattr(settings, "lora_rank", None):
+        recipe.learning_rate = _rounded(2e-2 / _size_ratio(shape) ** 1.25)
     else:
-        usual_lr = 6e-3 / _size_ratio(shape) ** 1.6
-    return _with_flags(replace(recipe, learning_rate=_rounded(lr or usual_lr)), settings)
+        # With all weights free, a small batch is learnt by heart in a step, and other things are forgotten.
+        usual_tokens = usual.total_batch_size * max(usual.max_seq_len, sequence_length(settings, shape))
+        batch_factor = (recipe.total_batch_size * recipe.max_seq_len / usual_tokens) ** 0.5
+        recipe.learning_rate = _rounded(6e-3 / _size_ratio(shape) ** 1.6 * batch_factor)
+    return _with_flags(recipe, settings)
+
+
+def least_sequences(settings: TrainSettings) -> float:
+    """A small set is packed in sequences short enough to fill this many. 0 if a flag sizes the updates."""
+    if settings.max_seq_len or settings.total_batch_size or settings.max_steps:
+        return 0
+    return LEAST_UPDATES / (settings.epochs or settings.EPOCHS)
+
+
+def _with_enough_updates(recipe: Recipe, settings: TrainSettings, data: Data) -> Recipe:
+    """First fewer sequences in an update, then more passes."""
+    steps_in_data = recipe.most_steps or recipe.max_steps
+    if settings.max_steps or settings.total_batch_size or steps_in_data >= LEAST_UPDATES:
+        return recipe
+    rows = len(data.train) * _epochs(settings, data)
+    batch = max(1, math.floor(rows / LEAST_UPDATES))
+    steps = math.ceil(rows / batch)
+    if not settings.epochs:
+        steps = max(steps, LEAST_UPDATES)
+    most_steps = steps if settings.hours else None
+    return replace(recipe, total_batch_size=batch, max_steps=steps, most_steps=most_steps)
 
 
 def dpo_learning_rate(shape: ModelConfig, lora: bool) -> float:
@@ -136,41 +166,53 @@ def dpo_learning_rate(shape: ModelConfig, lora: bool) -> float:
 
 
 def continued_recipe(
-    old: Recipe, settings: TrainSettings, data: Data, step: int, position: int, speed: float
+    parent: Recipe, fresh: Recipe, settings: TrainSettings, data: Data, step: int, position: int, speed: float
 ) -> Recipe:
-    """That of a run at `step` and at `position` in the data, for a new length. The decay is still ahead."""
-    total_batch_size = settings.total_batch_size or old.total_batch_size
-    rows_left = len(data.train) * _epochs(settings, data)
-    if settings.epochs:  # these count from the start of the first run
-        rows_left -= position
-    steps_in_data = step + math.ceil(rows_left / total_batch_size)
+    """For a run that goes on from its `parent`'s, at `step` and at `position` in the data.
 
-    if settings.hours:
-        rows_in_time = _rows_in_time(settings, speed, old.row_tokens)
-        max_steps = step + math.ceil(min(rows_left, rows_in_time) / total_batch_size)
-    elif settings.max_steps:
-        max_steps = settings.max_steps
-    elif position and not settings.epochs:  # the same data, and no new length
-        max_steps = old.max_steps
-    else:
-        max_steps = steps_in_data
+    What depends on the length comes from `fresh`, the recipe of a new run with the same flags.
+    """
+    max_steps, most_steps = _continued_length(parent, fresh, settings, data, step, position, speed)
     if max_steps <= step:
         raise UserError(
             f"--continue_from goes on from step {step:,}, and this length ends at step {max_steps:,}. It "
             f"counts from the start of the first run: try --max_steps {math.ceil(1.25 * step)}."
         )
-
     recipe = replace(
-        old,
-        total_batch_size=total_batch_size,
+        parent,
+        total_batch_size=fresh.total_batch_size,
         max_steps=max_steps,
-        most_steps=steps_in_data if settings.hours else None,
-        warmup_ratio=min(1.0, old.warmup_ratio * old.max_steps / max_steps),  # as many updates as before
-        adamw_beta1=old.adamw_beta1 if settings.beta1 in (None, old.beta1) else None,
+        most_steps=most_steps,
+        warmup_ratio=min(
+            1.0, parent.warmup_ratio * parent.max_steps / max_steps
+        ),  # as many updates as before
+        decay_ratio=fresh.decay_ratio,
+        adamw_beta1=parent.adamw_beta1 if settings.beta1 in (None, parent.beta1) else None,
     )
+    if (max_steps, recipe.update_tokens) != (parent.max_steps, parent.update_tokens):
+        recipe.weight_decay = fresh.weight_decay
+        recipe.beta1 = _momentum(recipe.optimizer, max_steps)
+        # There is no second warm-up, so it may rise only along with the batch.
+        if fresh.learning_rate < parent.learning_rate or fresh.update_tokens > parent.update_tokens:
+            recipe.learning_rate = fresh.learning_rate
     recipe = _with_flags(recipe, settings)
     share_left = (max_steps - step) / max_steps
     return replace(recipe, decay_ratio=min(recipe.decay_ratio, share_left))
+
+
+def _continued_length(
+    parent: Recipe, fresh: Recipe, settings: TrainSettings, data: Data, step: int, position: int, speed: float
+) -> tuple[int, int | None]:
+    """Its `max_steps` and `most_steps`."""
+    if settings.max_steps:
+        return settings.max_steps, None
+    if position and not (settings.epochs or settings.hours):  # the same data, and no new length
+        return parent.max_steps, None
+    steps_in_data = step + _steps_in_data(settings, data, fresh.total_batch_size, position)
+    if not settings.hours:
+        return steps_in_data, None
+    rows_in_time = _rows_in_time(settings, speed, parent.row_tokens)
+    return min(steps_in_data, step + math.ceil(rows_in_time / fresh.total_batch_size)), steps_in_data
 
 
 def _sized_recipe(
@@ -184,14 +226,14 @@ def _sized_recipe(
         )
     length = data.length or sequence_length(settings, shape)
     row_tokens = max(length, data.train[0].inputs.size)
-    rows_in_data = len(data.train) * _epochs(settings, data)
-    rows = min(rows_in_data, _rows_in_time(settings, speed, row_tokens))
+    rows_in_time = _rows_in_time(settings, speed, row_tokens)
+    rows = min(len(data.train) * _epochs(settings, data), _most_rows(settings, data), rows_in_time)
 
     tokens = min(rows * length, 80 * layer_parameters(shape))  # beyond that, a larger batch gains nothing
     power_of_two = 2 ** round(math.log2(batch_tokens(tokens) / length))
     total_batch_size = settings.total_batch_size or max(4, power_of_two)
-    max_steps = settings.max_steps or min(MAX_STEPS, math.ceil(rows / total_batch_size))
-    steps_in_data = min(MAX_STEPS, math.ceil(rows_in_data / total_batch_size))
+    steps_in_data = max(1, _steps_in_data(settings, data, total_batch_size))
+    max_steps = settings.max_steps or math.ceil(min(steps_in_data, rows_in_time / total_batch_size))
     return Recipe(
         max_seq_len=length,
         sequences_per_row=row_tokens // length,
@@ -224,6 +266,23 @@ def _epochs(settings: TrainSettings, data: Data) -> float:
         return settings.epochs
     usual = settings.SAMPLE_EPOCHS if data.is_sample else settings.EPOCHS
     return max(usual, settings.MOST_EPOCHS) if settings.hours else usual
+
+
+def _most_rows(settings: TrainSettings, data: Data) -> float:
+    """A small source with a large weight would be learnt by heart, so it ends a run of default length."""
+    if settings.epochs or settings.max_steps or data.is_sample or not isinstance(data.train, Mix):
+        return math.inf
+    return data.train.rows_within(settings.MOST_REPEATS)
+
+
+def _steps_in_data(settings: TrainSettings, data: Data, total_batch_size: int, position: int = 0) -> int:
+    """The updates that are left at `position`, before the passes over the data are used up."""
+    rows = len(data.train) * _epochs(settings, data)
+    if settings.epochs:  # these count from the start of the first run
+        rows -= position
+    steps = min(MAX_STEPS, math.ceil(rows / total_batch_size))
+    most_steps = (_most_rows(settings, data) - position) / total_batch_size
+    return math.floor(min(steps, most_steps))
 
 
 def _rows_in_time(settings: TrainSettings, speed: float, row_tokens: int) -> float:

@@ -1,5 +1,6 @@
 """The flags that all trainers take. Each script adds its own."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -14,6 +15,7 @@ MAX_STEPS = 10**9
 #   scope     on a resume          with --continue_from
 #   run       must stay            inherited, unless it is typed
 #   length    must stay            chosen again, unless it is typed
+#   recipe    must stay            chosen again, unless it is typed now or was for an earlier run
 #   fixed     must stay            must stay
 #   shape     must stay            must stay. It is also refused beside --init_from
 #   path      its files may move   inherited, unless it is typed
@@ -27,6 +29,9 @@ class TrainSettings(Flags):
     EPOCHS: ClassVar[float] = 1
     SAMPLE_EPOCHS: ClassVar[float] = 1  # on the shipped sample, which is there to be learnt by heart
     MOST_EPOCHS: ClassVar[float] = 1  # under --hours
+    MOST_REPEATS: ClassVar[float] = (
+        math.inf
+    )  # over any one source, however heavily --data_weights draws on it
 
     out_dir: Path | None = flag("launch", group="everyday")
     """The run's folder; a new one under out/ if left out. A folder that holds this run continues it."""
@@ -51,26 +56,26 @@ class TrainSettings(Flags):
     max_seq_len: int | None = flag("fixed", most=MAX_SEQ_LEN, group="data")
     """Tokens per sequence. Left out: the model's context up to 2048, or in tuning what holds most chats."""
 
-    total_batch_size: int | None = flag(most=2**20, group="training")
+    total_batch_size: int | None = flag("recipe", most=2**20, group="training")
     """Sequences per update, over all ranks. Chosen from the amount of data if left out."""
     gradient_accumulation_steps: int | None = flag("launch", most=2**20, group="training")
     """With --batch_size, stands in for the total: batch x steps x ranks."""
-    learning_rate: float | None = flag("length", most=10**6, group="training")
+    learning_rate: float | None = flag("recipe", most=10**6, group="training")
     """The peak learning rate; chosen if left out. Muon's steps are scaled to the size of AdamW's.
     Embeddings that start from random values take a multiple of it, which the run prints."""
     optimizer: str = flag("fixed", "muon", group="training")
     """muon (on the layers' matrices, with AdamW on the rest), adamw, or yours in training/optimizer.py."""
     seed: int = flag("fixed", 0, least=0, most=2**32 - 1, group="training")
     """Sets the starting weights and the order of the data."""
-    weight_decay: float | None = flag(least=0, most=100, group="training")
+    weight_decay: float | None = flag("recipe", least=0, most=100, group="training")
     """On the matrices. This and the flags below it are chosen if left out, and recorded in settings.json."""
     warmup_ratio: float | None = flag("length", least=0, most=1, group="training")
     """The share of the run over which the learning rate rises."""
-    decay_ratio: float | None = flag("length", least=0, most=1, group="training")
+    decay_ratio: float | None = flag("recipe", least=0, most=1, group="training")
     """The share of the run, at its end, over which the learning rate falls to zero."""
     grad_clip: float | None = flag(least=0, most=10**6, group="training")
     """The largest gradient norm; 0 for no clipping."""
-    beta1: float | None = flag(least=0, most=0.999999, group="training")
+    beta1: float | None = flag("recipe", least=0, most=0.999999, group="training")
     """Momentum, of Muon and AdamW. Beside Muon, AdamW keeps 0.8 for a new model with untied embeddings."""
     beta2: float | None = flag(least=0, most=0.999999, group="training")
     """The decay of AdamW's mean squared gradient."""

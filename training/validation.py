@@ -33,17 +33,21 @@ def evaluate_rows(state: TrainState, rows: Rows, indices: range) -> tuple[dict[s
     return dict(zip(sums, totals, strict=True)), int(count)
 
 
-def validate(state: TrainState, sources: dict[str, Rows]) -> dict[str, float]:
-    """`val_loss` and any other terms over all held-out sources and, if there are several, each one's loss."""
+def validate(state: TrainState, sources: dict[str, Rows], weights: list[float] | None) -> dict[str, float]:
+    """`val_loss` and any other terms and, if there are several sources, each one's loss.
+
+    The sources count by their `weights` or, without any, by their held-out targets.
+    """
     totals: Counter[str] = Counter()
-    total_count = 0
+    total_weight = 0.0
     by_source = {}
-    for name, rows in sources.items():
+    for number, (name, rows) in enumerate(sources.items()):
         indices = validated_indices(rows, state.recipe.max_seq_len)
         sums, count = with_retries(state, partial(evaluate_rows, state, rows, indices))
         if count:
-            totals.update(sums)
-            total_count += count
+            weight = weights[number] if weights else count
+            totals.update({term: weight * total / count for term, total in sums.items()})
+            total_weight += weight
             by_source[f"val_loss/{name}"] = sums["loss"] / count
-    losses = {f"val_{name}": total / total_count for name, total in totals.items()}
+    losses = {f"val_{term}": total / total_weight for term, total in totals.items()}
     return losses | by_source if len(by_source) > 1 else losses

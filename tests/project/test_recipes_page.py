@@ -18,12 +18,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves")]
 
 PAGE = (ROOT / "docs/corpora.md").read_text("utf-8")
 ZH = [chr(code) for code in range(0x4E00, 0x4E00 + 100)]
+WIKI_ZH = [chr(code) for code in range(0x9F00, 0x9F00 + 50)]
 EN = ["river", "stone", "cloud", "apple", "green", "walks", "under", "small", "light", "north"]
 RECORDS = 24  # in a file of chats or pairs
 
 
 def text(rng, words, count=6):
-    return ("" if words is ZH else " ").join(rng.choices(words, k=count))
+    return (" " if words is EN else "").join(rng.choices(words, k=count))
 
 
 def turns(prompt, answer, **fields):
@@ -35,7 +36,7 @@ def chinese_page(rng):
 
 
 def wikipedia_article(rng):
-    return {"completion": text(rng, ZH, 30), "source": "wikipedia.zh2307"}
+    return {"completion": text(rng, WIKI_ZH, 30), "source": "wikipedia.zh2307"}
 
 
 def minimind_chat(rng):
@@ -169,10 +170,12 @@ def test_recipe_goes_from_downloads_to_a_tuned_model(heading, run, hub, web_file
     follow_recipe(heading, run, hub)
     output = capsys.readouterr().out
 
-    assert len(read_json(f"data/{run}/web/meta.json")["sources"]) == web_files
+    sources = read_json(f"data/{run}/meta.json")["sources"]
+    assert sum("web_" in name for name in sources) == web_files
     if heading == "Chinese":
-        assert read_json(f"data/{run}/wiki/meta.json")["documents"] == 30
-        assert f"data/{run}/wiki will be read" in output
+        (wiki,) = (source for name, source in sources.items() if "wiki_zh" in name)
+        assert wiki["documents"] == 30
+        assert wiki["tokens"] < 1.1 * wiki["characters"]  # the tokenizer knows its own characters too
     # Every record of the one file that is meant, and none of the other splits.
     assert f"training: {RECORDS} conversations" in output
     assert sum(map(int, re.findall(r"(?:training|validation): (\d+) pairs", output))) == RECORDS

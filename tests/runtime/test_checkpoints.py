@@ -78,7 +78,7 @@ def test_everything_is_on_the_disk_before_a_checkpoint_appears_or_an_old_one_goe
 
 
 def test_the_best_the_last_before_the_decay_and_the_last_few_are_kept(toy, monkeypatch):
-    losses = iter([2.0, 3.0, 5.0, 4.0, 4.5])
+    losses = iter([6.0, 3.0, 5.0, 4.0, 4.5])
     monkeypatch.setattr("runtime.run.validate", lambda *_: {"val_loss": next(losses)})
     run = toy.train("pretrain", "run", "--save_interval", 2, "--eval_interval", 5, steps=20)
     assert checkpoints(run) == [5, 10, 16, 18, 20]

@@ -50,7 +50,9 @@ def test_too_little_text_is_said_but_not_of_the_sample(toy, capsys):
 
 @pytest.mark.parametrize("kind", ["pretrain", "sft", "lora"])
 def test_a_finished_run_continued_has_the_weights_of_an_unbroken_one(toy, kind):
-    before = snapshot(toy.train(kind, "first", "--warmup_ratio", 0.25, "--save_interval", 2))
+    before = snapshot(
+        toy.train(kind, "first", "--warmup_ratio", 0.25, "--weight_decay", 0.3, "--save_interval", 2)
+    )
     script = toy.command(kind, "")[0]
     with inject(sigterm=[8]), pytest.raises(SystemExit):
         call(script, "--continue_from", "first", "--max_steps", 24, "--out_dir", "second")
@@ -61,7 +63,7 @@ def test_a_finished_run_continued_has_the_weights_of_an_unbroken_one(toy, kind):
 
 
 def test_the_printed_command_wraps_up_a_stopped_run(toy, capsys):
-    interrupt(toy, "pretrain", "long", batch=15, steps=200)
+    interrupt(toy, "pretrain", "long", "--weight_decay", 0.3, "--beta1", 0.8, batch=15, steps=200)
     (wrap_up,) = (
         shlex.split(line) for line in capsys.readouterr().out.splitlines() if "--continue_from" in line
     )

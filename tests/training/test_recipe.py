@@ -16,7 +16,7 @@ from corpus.prepare import VOCAB_SIZES
 from model import PRESETS, Llama
 from training.config import Plan
 from training.init import generator
-from training.recipe import Recipe, pretraining_recipe, tuning_recipe, warmup_stable_decay
+from training.recipe import LEAST_UPDATES, Recipe, pretraining_recipe, tuning_recipe, warmup_stable_decay
 from training.shapes import largest_preset, preset_shape
 
 
@@ -161,3 +161,32 @@ def test_each_default_has_one_place_and_an_edit_there_takes_effect(monkeypatch, 
     assert all(spec.default is MISSING for spec in fields(Recipe))
     monkeypatch.setattr(f"training.recipe.{constant}", 0.123)
     assert getattr(recipe_for(preset("tiny"), 1e6, "tune"), field) == 0.123
+
+
+def chat_recipe(rows, length=2048, **flags):
+    """For a model as wide as SmolLM2-135M, with its context."""
+    shape = preset_shape("small", 49_152, hidden_size=576, num_attention_heads=9, num_key_value_heads=3)
+    data = replace(toy_data(length, packed=True, rows=rows), length=length)
+    return tuning_recipe(sft.Settings(**flags), replace(shape, max_position_embeddings=8192), data)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 8])
+@pytest.mark.parametrize("rows", [1, 2, 7, 19, 20, 21, 39, 40, 41, 60, 77, 78, 79, 80, 81, 500])
+def test_a_small_set_gets_smaller_batches_before_it_gets_more_passes(rows, lora_rank):
+    recipe = chat_recipe(rows, lora_rank=lora_rank)
+    passes = recipe.max_steps * recipe.total_batch_size / rows
+    assert recipe.max_steps >= LEAST_UPDATES
+    assert passes < 2.1 or (recipe.total_batch_size, recipe.max_steps) == (1, LEAST_UPDATES)
+
+
+@pytest.mark.parametrize("rows, batch, steps", [(100, 4, 50), (10**4, 8, 2500), (10**6, 64, 31_250)])
+def test_a_large_set_is_tuned_in_two_passes_at_the_usual_batch_and_learning_rate(rows, batch, steps):
+    recipe = chat_recipe(rows)
+    assert (recipe.total_batch_size, recipe.max_steps, recipe.learning_rate) == (batch, steps, 5.4e-4)
+
+
+def test_flags_overrule_the_rule_for_small_sets():
+    assert chat_recipe(2, epochs=3).max_steps == 6
+    assert chat_recipe(2, total_batch_size=4).max_steps == 1
+    assert chat_recipe(2, max_steps=3).total_batch_size == 4
+    assert chat_recipe(2, learning_rate=1e-3).learning_rate == 1e-3
