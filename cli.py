@@ -23,10 +23,12 @@ from typing import Annotated, Any, Literal, NoReturn, TextIO, TypeVar, get_args,
 import psutil
 import tyro
 from docstring_parser import parse_from_object
+from tqdm import tqdm
 
 _Settings = TypeVar("_Settings")
 _as_program = ContextVar("as_program", default=False)  # and not called from other Python code
 _HELP_GROUPS = ("everyday", "data", "model", "training", "speed_and_memory", "logging", "dry_run")  # in order
+_LINE_SECONDS = 10
 STOP_SIGNALS = "SIGTERM", "SIGHUP", "SIGBREAK"  # the last is Ctrl-Break, on Windows
 
 
@@ -133,6 +135,20 @@ def say(*lines: str) -> None:
 def notice(message: str) -> None:
     """Tell the user something without touching standard output."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+class _ProgressLines(tqdm):
+    @staticmethod
+    def status_printer(file: Any) -> Callable[[str], None]:
+        return lambda line: notice(line) if line else None
+
+
+def progress_bar(label: str, total: int, **options: Any) -> tqdm:
+    """On standard error. Where that is a file, a line every ten seconds takes the place of the bar."""
+    options |= {"desc": label, "total": total, "leave": False, "smoothing": 0}
+    if sys.stderr.isatty():
+        return tqdm(**options)
+    return _ProgressLines(ncols=0, mininterval=_LINE_SECONDS, maxinterval=60, delay=_LINE_SECONDS, **options)
 
 
 def shell_line(*arguments: object) -> str:

@@ -21,7 +21,7 @@ from saved_models.checksums import changed_files, write_checksums
 from saved_models.config_json import write_config
 from saved_models.locate import base_of, list_checkpoints, run_folder_of, step_of
 from saved_models.tensors import NamedTensors, read_tensors, stored_buffers, write_tensors
-from saved_models.weights import merge_adapters, read_weights, write_lora_base
+from saved_models.weights import holds_adapters, merge_adapters, read_weights, write_lora_base
 from storage import (
     FORMAT_VERSION,
     NewerFormatError,
@@ -30,6 +30,7 @@ from storage import (
     whole_folder,
     write_json,
 )
+from tokenizer.load import load_tokenizer
 from training.build import fill
 from training.distributed import full_tensor, on_main, rank
 from training.optimizer import trained_weights
@@ -41,7 +42,7 @@ _KEEP = 3  # of the newest
 def sound_checkpoints(run: Path, run_id: str | None, up_to: float = float("inf")) -> Iterator[Path]:
     """Those up to this step that are undamaged and the run's own, newest first."""
     for checkpoint in reversed(list_checkpoints(run)):
-        if step_of(checkpoint) <= up_to and not _fault(checkpoint, run_id):
+        if step_of(checkpoint) <= up_to and _is_sound(checkpoint) and not is_foreign(checkpoint, run_id):
             yield checkpoint
 
 
@@ -53,32 +54,51 @@ def healthy_checkpoint(run: Path, run_id: str | None, up_to: int) -> Path | None
     return None
 
 
-def _fault(folder: Path, run_id: str | None) -> str | None:
+def is_foreign(checkpoint: Path, run_id: str | None) -> bool:
+    """Whether it says that it is another run's."""
+    with suppress(UserError, OSError):
+        return bool(run_id) and read_json(checkpoint / "run.json").get("id") != run_id
+    return False
+
+
+def _is_sound(checkpoint: Path) -> bool:
     try:
-        read_json(folder / "training.json")
-        if changed_files(folder):
-            return "is damaged"
-        return "is another run's" if run_id and read_json(folder / "run.json").get("id") != run_id else None
+        read_json(checkpoint / "training.json")
+        if (checkpoint / "checksums.json").exists():
+            return not changed_files(checkpoint)
+        _read_whole(checkpoint)  # the checksums are deleted after an edit, as our own error advises
+        return True
     except NewerFormatError:
         raise
     except (UserError, OSError):
-        return "is damaged"
+        return False
 
 
-def set_aside(folder: Path, fault: str) -> str:
-    """Returns a warning."""
+def _read_whole(checkpoint: Path) -> None:
+    """Raises if a file is missing or cut short."""
+    for path in {checkpoint / "config.json", *checkpoint.glob("*.json")}:
+        read_json(path)
+    load_tokenizer(checkpoint)
+    registered = {path.name.partition(".")[0] for path in checkpoint.glob("state_*")}
+    for stem in ("adapter" if holds_adapters(checkpoint) else "model", "optimizer", *registered):
+        for _ in read_tensors(checkpoint, stem, allow_infinite=stem in registered):
+            pass
+
+
+def set_aside(folder: Path) -> str:
+    """A damaged folder of the run's own. Returns a warning."""
     name = f"damaged_{folder.name}_{len(list(folder.parent.glob('damaged_*')))}"
     folder.rename(folder.with_name(name))
-    return f"warning: {folder} {fault}; set aside as {name}"
+    return f"warning: {folder} is damaged; set aside as {name}"
 
 
-def set_aside_unsound(run: Path, run_id: str | None) -> list[str]:
+def set_aside_damaged(run: Path) -> list[str]:
     """Those that are newer than the checkpoint to resume from. Returns a warning for each."""
     warnings = []
-    for folder in reversed(list_checkpoints(run)):
-        if not (fault := _fault(folder, run_id)):
+    for checkpoint in reversed(list_checkpoints(run)):
+        if _is_sound(checkpoint):
             break
-        warnings.append(set_aside(folder, fault))
+        warnings.append(set_aside(checkpoint))
     return warnings
 
 

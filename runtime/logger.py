@@ -90,6 +90,7 @@ class Log:
     """Only rank 0 writes, and its files only ever grow."""
 
     def __init__(self, folder: RunFolder) -> None:
+        self.max_steps: int | None = None  # to show, once the run's length is known
         self._folder = folder
         self._reporters: dict[str, Reporter] = {}
         self._bar: tqdm | None = None
@@ -135,8 +136,8 @@ class Log:
         """Move the bar and, every --log_interval, write a line: the mean of the updates since the last."""
         recipe = state.recipe
         self._recent.add(update, recipe.update_tokens, seconds)
-        if rank() == 0 and sys.stdout.isatty():
-            self._move_bar(at.step, recipe.max_steps, left)
+        if self.max_steps and rank() == 0 and sys.stdout.isatty():
+            self._move_bar(at.step, self.max_steps, left)
         is_due = at.step % state.config.settings.log_interval == 0 or at.step >= recipe.max_steps
         if self._has_shown_an_update and not is_due:
             return
@@ -153,7 +154,7 @@ class Log:
             "seconds": round(at.seconds, 3),
             "seconds_left": round(left, 3),
         }
-        line = f"step {at.step}/{recipe.max_steps}{_figures(means)}"
+        line = f"step {at.step}/{self.max_steps or '?'}{_figures(means)}"
         line += f"  lr {lr:.2e}  grad_norm {update.grad_norm:.2f}  {speed:,.0f} tokens/s"
         if mfu := _mfu(state, self._recent):
             metrics["mfu"] = mfu

@@ -31,7 +31,7 @@ class Progress:
 
     # Under --hours, the clock's.
     deadline: float | None = None  # a value of `seconds`
-    stop_seconds: float = 0.0  # the longest stop to validate and save
+    stop_seconds: float = 0.0  # the shortest stop that both validated and saved
     max_steps: int | None = None  # this and the next take the place of the recipe's
     decay_ratio: float | None = None
 

@@ -1,15 +1,13 @@
 """DPO's reference is the starting model. It scores each pair once, and the run keeps those scores."""
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from cli import UserError
+from cli import UserError, progress_bar
 from corpus.rows import Data
 from model import Llama
 from runtime.older_formats import older_reference
@@ -86,7 +84,8 @@ def _score_source(plan: Plan, model: Llama, rows: Any) -> Tensor:
     """(pairs, 2). Each rank fills in its share, and leaves zeros for the rest."""
     scores = torch.zeros(rows.reference.shape, dtype=widest_float(plan.device), device=plan.device)
     batches = MicroBatches(rows, range(len(rows)), plan.batch_size)
-    for batch in tqdm(batches, "reference", leave=False, disable=rank() > 0 or not sys.stderr.isatty()):
+    label = "scoring with the reference model"
+    for batch in progress_bar(label, len(batches), iterable=batches, unit="batch", disable=rank() > 0):
         batch = to_device(batch, plan.device)
         with autocast(model):
             scores[batch.numbers] = model(batch.inputs, batch.positions, loss=answer_log_probs(batch))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from cli import UserError, command, launch_time, notice
 from corpus.rows import DATA_VERSION
-from runtime.checkpoints import healthy_checkpoint, sound_checkpoints
+from runtime.checkpoints import healthy_checkpoint, is_foreign, sound_checkpoints
+from runtime.curves import read_metrics
 from runtime.progress import read_progress
 from runtime.run_config import RunConfig
 from runtime.run_folder import refuse_if_live
@@ -21,7 +22,7 @@ from runtime.stored_flags import (
 )
 from saved_models.checksums import is_damaged, verify_checksums
 from saved_models.config_json import read_config, read_tokenizer
-from saved_models.locate import RUNS, base_of, fetch_again, find_model, list_runs, step_of
+from saved_models.locate import RUNS, base_of, fetch_again, find_model, list_checkpoints, list_runs, step_of
 from saved_models.weights import holds_adapters, is_same_model, weights_fingerprint
 from storage import as_json, from_json
 from training.distributed import all_gather, on_main, rank
@@ -101,7 +102,8 @@ def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> R
 
     identity = record["identity"]
     parent = Path(settings.continue_from) if settings.continue_from else None
-    checkpoint = on_main(lambda: next(sound_checkpoints(folder, record["id"]), None)) or parent
+    finished = on_main(_has_sound_final, folder)
+    checkpoint = on_main(_checkpoint_to_resume, folder, record["id"], parent, finished) or parent
     if parent and checkpoint == parent and not is_same_model(parent, identity["parent"]):
         raise UserError(f"this run goes on from {parent}, which is gone or holds other weights. Put it back.")
 
@@ -115,8 +117,33 @@ def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> R
         source=source,
         checkpoint=checkpoint,
         record=record,
-        finished=not flags.dry_run and on_main(_has_sound_final, folder),  # a dry run still gets its plan
+        finished=finished and not flags.dry_run,  # a dry run still gets its plan
     )
+
+
+def _checkpoint_to_resume(run: Path, run_id: str | None, parent: Path | None, finished: bool) -> Path | None:
+    """The newest sound one. Refuses to begin again unasked, or to work among another run's checkpoints."""
+    newest = next(sound_checkpoints(run, run_id), None)
+    if finished:  # nothing will be trained or written
+        return newest
+    saved = list_checkpoints(run)
+    for checkpoint in saved:
+        if is_foreign(checkpoint, run_id):
+            raise UserError(f"{checkpoint} is another run's. Move it away, and repeat the command.")
+
+    first_step = step_of(parent) if parent else 0
+    if newest and step_of(newest) > first_step:
+        return newest
+    reached = [step_of(checkpoint) for checkpoint in saved]
+    if not newest:  # with its first checkpoint, a run that was killed before its second may go on from there
+        reached += [line["step"] for line in read_metrics(run)]
+    if max(reached, default=0) > first_step:
+        raise UserError(
+            f"{run} had reached step {max(reached):,}, and every checkpoint since its start is damaged or "
+            "gone. Restore one from a copy, or delete its checksums.json if you edited it. "
+            f"To train again from the start, remove {run} or choose another --out_dir."
+        )
+    return newest
 
 
 def _continued(flags: TrainSettings, kind: str, folder: Path) -> RunConfig:

@@ -22,15 +22,16 @@ from runtime.fast_paths import check_fast_paths
 from runtime.final_model import load_best_weights, warnings_at_the_end
 from runtime.intervals import choose_intervals
 from runtime.launches import this_launch
-from runtime.logger import Log
+from runtime.logger import Log, duration
 from runtime.memory import in_gib
 from runtime.nan_report import report_nan
 from runtime.progress import Progress, current_recipe
-from runtime.run_config import RunConfig
-from runtime.run_folder import RunFolder, hold_folder
+from runtime.run_config import RunConfig, passes_over_the_data
+from runtime.run_folder import RunFolder, hold_folder, remove_run
 from runtime.settings_file import Record
 from runtime.state_dicts import OptimizerStates
 from runtime.time_budget import Clock
+from saved_models.checksums import is_damaged
 from saved_models.locate import list_checkpoints, step_of
 from saved_models.tensors import NonFiniteError
 from storage import FORMAT_VERSION, as_json, remove_folder, write_json
@@ -38,7 +39,7 @@ from training.batches import Loader
 from training.build import train_state
 from training.config import Objective, Plan
 from training.devices import cap_memory, peak_memory
-from training.distributed import SharedError, all_reduce, fail_together, on_main, rank, world_size
+from training.distributed import SharedError, all_gather, all_reduce, fail_together, on_main, rank, world_size
 from training.lora import parameter_count
 from training.optimizer import describe_optimizers
 from training.recipe import Recipe
@@ -47,6 +48,7 @@ from training.state import TrainState
 from training.step import Update, with_retries
 from training.validation import validate, validated_indices
 
+_LEAST_FOR_TRAINING = 0.2  # of --hours, that start-up must leave
 SAVE_SECONDS = 600  # the longest that a run goes without saving
 
 
@@ -186,9 +188,10 @@ class Run:
         if must_save:
             nan_guard.judge_checkpoint(self.state, self.data.train, self.progress, is_scheduled)
             self._save()
-        if must_save or self.progress.validated == self.step:
+        has_validated = self.progress.validated == self.step
+        if must_save or has_validated:
             self.log.draw()
-        self.progress.stop_seconds = max(self.progress.stop_seconds, self._clock.lap())
+        self._clock.end_stop(self.progress, was_whole=must_save and has_validated)
         if must_stop:
             self._stop()
 
@@ -199,14 +202,14 @@ class Run:
         self._record_launch()
         if config.lora_rank and config.source:
             on_main(checkpoints.keep_base, config.source, self.folder)
-        for warning in on_main(checkpoints.set_aside_unsound, self.folder, config.record["id"]):
+        for warning in on_main(checkpoints.set_aside_damaged, self.folder):
             self.log.say(warning)
         saved = on_main(list_checkpoints, self.folder)
         if saved:
             self._load(saved[-1])
         elif config.checkpoint:
             self._load_parent(config.checkpoint)
-        self._start_clock(is_first=not saved)
+        has_trained = self._start_clock()
         if config.record["launches"]:
             self.log.event(self.step, "resume", "resumed", to_step=self.step)
 
@@ -220,7 +223,9 @@ class Run:
         self.state.safe_to_save = True
         self._saved_at = self._clock.seconds()
         self.validate_if_due()
-        self.progress.stop_seconds = max(self.progress.stop_seconds, self._clock.lap())
+        self._clock.end_stop(self.progress, was_whole=not saved)
+        if config.settings.hours and not has_trained:
+            self._require_time_left()
         self._follow_clock()
 
     def finish(self) -> None:
@@ -237,8 +242,11 @@ class Run:
             self.log.say(line)
         self._write_record(final_step=step)
         final = self.folder / "final"
-        if on_main(final.exists):
-            self.log.say(on_main(checkpoints.set_aside, final, "is damaged"))
+        if on_main(is_damaged, final):
+            self.log.say(on_main(checkpoints.set_aside, final))
+        elif on_main(final.exists):
+            resume = self._command("--resume", "--out_dir")
+            raise UserError(f"{final} has appeared, and is not this run's. Move it away, then run: {resume}")
         checkpoints.save_final(self.folder, self.state)
         self.log.say(f"finished: {final}")
         self.log.say(f"next: {command(*self.state.objective.next_command, self.folder)}")
@@ -263,7 +271,12 @@ class Run:
             message = f"{error.filename or self.folder}: {error.strerror or error}."
         else:
             message = str(error) if isinstance(error, UserError) else f"{error!r}."
-        if is_safe or not isinstance(error, UserError):  # else, as in a rollback, it brings its own way out
+        brings_its_own_way_out = isinstance(error, UserError) and not is_safe  # as in a rollback
+        if not (self.folder / "settings.json").exists():  # nothing is logged, or the folder would not be free
+            return (
+                message if brings_its_own_way_out else f"{message} Once that is mended, repeat the command."
+            )
+        if not brings_its_own_way_out:
             saved = max(map(step_of, list_checkpoints(self.folder)), default=0)
             message += f" The run is saved at step {saved}." if saved else " No update was saved."
             message += f" Once that is mended, continue with: {self._command('--resume', '--out_dir')}"
@@ -289,7 +302,7 @@ class Run:
         self._owned_folder.check()
 
     def _follow_clock(self) -> None:
-        self._clock.set_length(self.recipe, self.progress)
+        self._clock.set_length(self.recipe, self.progress, self.config.first_step)
         self.state.recipe = current_recipe(self.recipe, self.progress)
 
     def _log_events(self) -> None:
@@ -299,6 +312,12 @@ class Run:
             self._write_record(micro_batch=self.state.plan.batch_size)
 
     def _log_update(self, update: Update, seconds: float) -> None:
+        if self.log.max_steps is None and self._clock.pace:  # under --hours, once updates have been timed
+            self.log.say(f"at this speed the run makes about {self.recipe.max_steps:,} steps")
+            for line in passes_over_the_data(self.config, self.recipe, self.data):
+                self.log.say(line)
+        if self._clock.pace or not self.config.settings.hours:
+            self.log.max_steps = self.recipe.max_steps
         if update.finite:
             self.log.update(self.state, self.progress, update, seconds, self._seconds_left(seconds))
         else:
@@ -346,7 +365,8 @@ class Run:
             lines.append(
                 f"the code has changed since the last launch, from {earlier_code} to {launch['code']}"
             )
-        length = f"{'about ' if self.recipe.most_steps else ''}{self.recipe.max_steps:,} steps"
+        hours = config.settings.hours
+        length = f"for {duration(3600 * hours)}" if hours else f"{self.recipe.max_steps:,} steps"
         lines.append(f"run: {self.folder}, {length}, peak learning rate {self.recipe.learning_rate:g}")
         lines += describe_optimizers(self.model, self.optimizers)
         for line in lines:
@@ -365,12 +385,29 @@ class Run:
         )
         self.model.step = parent.step
 
-    def _start_clock(self, is_first: bool) -> None:
+    def _start_clock(self) -> bool:
+        """Returns whether an earlier launch has made updates. If none has, a time budget is still whole."""
         progress = self.progress
-        if is_first and self.config.settings.hours:
+        logged = [line["seconds"] for line in read_metrics(self.folder) if "seconds" in line]
+        has_trained = bool(logged) or self.step > self.config.first_step
+        if self.config.settings.hours and not has_trained:
             progress.deadline = progress.seconds + 3600 * self.config.settings.hours
-        logged = [line.get("seconds", 0) for line in read_metrics(self.folder)]
         self._clock.zero -= max([progress.seconds, *logged])  # updates that a kill lost took time too
+        return has_trained
+
+    def _require_time_left(self) -> None:
+        budget = 3600 * self.config.settings.hours
+        left = all_gather((self.progress.deadline or 0) - self._clock.seconds())[0]
+        if left >= _LEAST_FOR_TRAINING * budget:
+            return
+        self.state.safe_to_save = False
+        if not self.config.record["launches"]:  # so that the folder can be used with other flags
+            on_main(remove_run, self.folder)
+        raise UserError(
+            f"start-up took {duration(budget - left)} of the {duration(budget)} that --hours gives, which "
+            "leaves too little to train in. Repeat the command, as any tokens are cached now, or give more "
+            "--hours."
+        )
 
     # The record and the checkpoints.
 

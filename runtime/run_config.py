@@ -106,6 +106,9 @@ def _check_same_run(config: RunConfig, data: Data) -> None:
     same_files = data.files_fingerprint and before["files"] in (None, data.files_fingerprint)
     if not same_files:
         raise another_run(config.settings.out_dir, "the data that it trains on has changed")
+    entries = config.record["settings"].get("data", [])
+    if entries != as_json(config.settings).get("data", []):  # their order decides each one's weight and turn
+        raise another_run(config.settings.out_dir, f"--data was {' '.join(entries)}")
     config.notes.append("warning: the data now reads differently from when this run began; it goes on")
 
 
@@ -138,7 +141,8 @@ def _advice(config: RunConfig, data: Data) -> Iterator[str]:
         return
     if recipe.most_steps and recipe.max_steps >= recipe.most_steps:
         yield "--hours: the text may run out sooner. More text, or more --epochs, would use the time"
-    yield from passes_over_the_data(config, recipe, data)
+    if config.settings.dry_run or not config.settings.hours:  # else the run says it, once it knows its speed
+        yield from passes_over_the_data(config, recipe, data)
 
     parameters = layer_parameters(config.shape)
     tokens = len(data.train) * recipe.max_seq_len

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from cli import UserError
 from saved_models.locate import RUNS
+from storage import remove_folder
 from training.distributed import on_main, rank
 
 _NOT_TO_OVERWRITE = "final checkpoints start reference train.log metrics.jsonl loss.png config.json"
@@ -77,3 +78,13 @@ def _locked(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder} is in use by a live run. Stop it, or choose another --out_dir.") from None
     with held:
         yield
+
+
+def remove_run(folder: Path) -> None:
+    """What a first launch has written. The record goes last: killed midway, the folder is still a run's."""
+    for pattern in (*_NOT_TO_OVERWRITE.split(), "code_*.diff", "earlier_metrics.jsonl", "settings.json"):
+        for path in folder.glob(pattern):
+            if path.is_dir():
+                remove_folder(path)
+            else:
+                path.unlink()

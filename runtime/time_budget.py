@@ -1,20 +1,30 @@
-"""A run's clock, which under --hours sets the run's length."""
+"""A run's clock, which under --hours sets the run's length.
+
+Any one update or stop may have been stretched by a pause: Ctrl-Z, a sleeping laptop, a slow disk.
+So no single timing is taken to say how long the next will be.
+"""
 
 import math
+import statistics
 import time
+from collections import deque
 
-from runtime.progress import Progress, current_recipe
+from runtime.progress import Progress
 from training.distributed import all_gather
 from training.recipe import Recipe
+
+_MOST_FOR_THE_END = 0.05  # of the time, that is kept for the last validation and save
+_LEAST_DECAY = 0.1  # of the updates before it. If a pause has left no time for that, the run ends late
 
 
 class Clock:
     """Time passes in updates, and in the stops between them to validate and save."""
 
     def __init__(self, started: float) -> None:
-        self.zero = started  # the time.monotonic() at which the run would have begun, had it never paused
-        self.pace: float | None = None  # seconds an update, lately
+        self.zero = started  # the time.monotonic() at which the run would have begun, as one launch
+        self.pace: float | None = None  # seconds an update, lately; known from the third update on
         self.updates = 0  # in this launch
+        self._latest: deque[float] = deque(maxlen=3)  # seconds of each update
         self._lap_began = time.monotonic()
 
     def seconds(self) -> float:
@@ -26,27 +36,58 @@ class Clock:
         return max(self._lap_began - began, 1e-6)
 
     def end_update(self) -> float:
-        """Returns its seconds. The pace is a mean over about the last fiftieth of the time so far."""
+        """Returns its seconds."""
         seconds = self.lap()
-        if self.updates:  # the first may have compiled
-            weight = max(1 / self.updates, min(0.5, 50 * seconds / self.seconds()))
-            self.pace = weight * seconds + (1 - weight) * (self.pace or 0)
         self.updates += 1
+        if self.updates > 1:  # the first may have compiled
+            self._latest.append(seconds)
+        if len(self._latest) > 1:
+            typical = statistics.median_low(self._latest)  # which one slow update does not move
+            # A plain mean at first, and later one over about the last fiftieth of the time so far.
+            plain_weight = 1 / (self.updates - 2)
+            recent_weight = min(0.5, 50 * typical / self.seconds())
+            weight = max(plain_weight, recent_weight)
+            self.pace = weight * typical + (1 - weight) * (self.pace or 0)
         return seconds
 
-    def set_length(self, recipe: Recipe, progress: Progress) -> None:
-        """Give `progress` the length that ends on time. Once the decay has begun, that keeps its start."""
-        recipe = current_recipe(recipe, progress)
+    def end_stop(self, progress: Progress, was_whole: bool) -> None:
+        """A whole stop both validates and saves, as the run's last one will."""
+        seconds = self.lap()
+        if was_whole:
+            progress.stop_seconds = min(seconds, progress.stop_seconds or math.inf)
+
+    def set_length(self, recipe: Recipe, progress: Progress, first_step: int) -> None:
+        """Give `progress` the length that ends on time. Once the decay has begun, it keeps its start."""
         step = progress.step
         if not (recipe.most_steps and progress.deadline) or step >= recipe.max_steps:
             return
-        ending = 1.5 * progress.stop_seconds  # the last stop also writes final/
-        left = progress.deadline - self.seconds() - ending
-        steps = step + math.floor(left / self.pace) if self.pace else max(step + 2, recipe.max_steps)
+        if self.pace:
+            ending = 1.5 * progress.stop_seconds  # the last stop also writes final/
+            left = progress.deadline - self.seconds() - min(ending, _MOST_FOR_THE_END * progress.deadline)
+            steps = step + math.floor(left / self.pace)
+        else:
+            steps = max(recipe.max_steps, step + 3)  # long enough to be timed
+
         # The update that ends the run must be the last of its decay, so it cannot be one that has been made.
-        steps = all_gather(min(recipe.most_steps, max(step + 1, steps)))[0]
+        shortest = step + 1
+        if recipe.decay_ratio:
+            level_until = min(step, recipe.decay_start)
+            shortest = max(shortest, level_until + math.ceil(_LEAST_DECAY * (level_until - first_step)))
+        longest = min(recipe.most_steps, _longest_without_a_rise(recipe, step))
+        steps = all_gather(min(max(steps, shortest), math.floor(longest)))[
+            0
+        ]  # all ranks go by rank 0's clock
+
         progress.max_steps = steps
         if step > recipe.decay_start:
             progress.decay_ratio = 1 - recipe.decay_start / steps
         else:
             progress.decay_ratio = min(recipe.decay_ratio, 1 - step / steps)
+
+
+def _longest_without_a_rise(recipe: Recipe, step: int) -> float:
+    """The length at which update `step` would have the learning rate of the one before it."""
+    decayed = step - 1 - recipe.decay_start  # updates by which that one was into the decay
+    if decayed < 1:
+        return math.inf
+    return recipe.decay_start + (recipe.max_steps - recipe.decay_start) * (decayed + 1) / decayed

@@ -254,3 +254,10 @@ def test_a_dry_run_plans_the_step_with_no_model_or_data(capsys):
     call("dpo", "--dry_run", "--preset", "tiny", "--memory_gb", 24, "--total_batch_size", 4)
     printed = capsys.readouterr().out
     assert "2 x 4 sequences" in printed and "peak memory" in printed and "warning" not in printed
+
+
+def test_scoring_with_the_reference_prints_lines_where_there_is_no_terminal(toy, capsys, monkeypatch):
+    monkeypatch.setattr("cli._LINE_SECONDS", 1e-9)
+    toy.train("dpo", "run", steps=1)
+    lines = capsys.readouterr().err.split("\n")
+    assert sum(line.startswith("scoring with the reference model") for line in lines) > 1

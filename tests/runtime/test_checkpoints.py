@@ -9,7 +9,10 @@ import pytest
 import torch
 from faults import interrupt
 from safetensors import SafetensorError
+from scripts import call
 from toys import assert_identical, checkpoints, events, final_weights, log, snapshot
+
+import pretrain
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 both = pytest.mark.parametrize("kind", ["pretrain", "sft"])
@@ -30,11 +33,72 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(toy, damage):
     assert_identical(toy.unbroken("pretrain"), cut)
 
 
-def test_another_runs_checkpoint_is_not_resumed_from(toy):
-    other, cut = interrupt(toy, "pretrain", "other", "--seed", 1), interrupt(toy, "pretrain", "cut", batch=2)
-    shutil.copytree(other / "checkpoints/step_000007", cut / "checkpoints/step_000007")
+@pytest.mark.parametrize("batch", [2, 8], ids=["newer than its own", "older"])
+def test_another_runs_checkpoint_is_refused_and_left_where_it_is(toy, batch):
+    other = interrupt(toy, "pretrain", "other", "--seed", 1)
+    cut = interrupt(toy, "pretrain", "cut", batch=batch)
+    foreign = shutil.copytree(other / "checkpoints/step_000007", cut / "checkpoints/step_000007")
+    before = snapshot(cut)
+    with pytest.raises(SystemExit, match="step_000007 is another run's. Move it away"):
+        toy.train("pretrain", cut)
+    assert snapshot(cut) == before
+    shutil.rmtree(foreign)
     assert_identical(toy.train("pretrain", cut), toy.unbroken("pretrain"))
-    assert "step_000007 is another run's" in log(cut)
+
+
+def test_a_sound_final_that_appears_during_a_run_is_not_set_aside(toy, monkeypatch):
+    train = pretrain.train
+    monkeypatch.setattr(
+        pretrain, "train", lambda run: (train(run), shutil.copytree(toy.base / "final", "run/final"))
+    )
+    with pytest.raises(SystemExit, match="final has appeared, and is not this run's"):
+        toy.train("pretrain", "run", steps=1)
+    torch.testing.assert_close(final_weights("run"), final_weights(toy.base), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["pretrain", "lora"])
+@pytest.mark.parametrize("cut_short, step", [(None, 7), ("optimizer.safetensors", 6), ("tokenizer.model", 6)])
+def test_a_checkpoint_without_checksums_is_used_if_it_reads_whole(toy, kind, cut_short, step):
+    cut = interrupt(toy, kind, "cut")
+    for path in cut.rglob("checksums.json"):
+        path.unlink()
+    if cut_short:
+        os.truncate(cut / "checkpoints/step_000007" / cut_short, 100)
+    toy.train(kind, cut)
+    assert events(cut, "resume")[0]["step"] == step
+    assert_identical(toy.unbroken(kind), cut)
+
+
+@pytest.mark.parametrize("loss", ["all damaged", "all but the first damaged", "all deleted"])
+def test_a_run_that_has_made_updates_never_starts_again_unasked(toy, loss):
+    cut = interrupt(toy, "pretrain", "cut")
+    for checkpoint in sorted(cut.glob("checkpoints/*"))["but" in loss :]:
+        if "deleted" in loss:
+            shutil.rmtree(checkpoint)
+        else:
+            os.truncate(checkpoint / "model.safetensors", 100)
+    before = snapshot(cut)
+    with pytest.raises(SystemExit, match="had reached step 7, .* remove cut or choose another --out_dir"):
+        toy.train("pretrain", cut)
+    assert snapshot(cut) == before
+
+
+@pytest.mark.parametrize("flushes", range(0, 24, 3))
+def test_after_a_full_disk_at_the_first_launch_the_advice_and_the_same_command_both_work(
+    toy, flushes, monkeypatch
+):
+    def flush(path, left=iter(range(flushes))):  # noqa: B008
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left") as stop:
+        patch.setattr("storage._flush", flush)
+        toy.train("pretrain", "run", steps=2)
+    if "repeat the command" not in str(stop.value):
+        assert "--resume --out_dir run" in str(stop.value)
+        call("pretrain", "--resume", "--out_dir", shutil.copytree("run", "copy"))
+        assert Path("copy/final").exists()
+    assert (toy.train("pretrain", "run", steps=2) / "final").exists()
 
 
 @both
@@ -74,7 +138,8 @@ def test_everything_is_on_the_disk_before_a_checkpoint_appears_or_an_old_one_goe
     appears = order.index((".step_000003.partial", "step_000003"))
     folder = run / "checkpoints/step_000003"
     assert {path.stat().st_ino for path in (folder, *folder.iterdir())} <= set(order[:appears])
-    assert order[appears + 1 :][:2] == [folder.parent.stat().st_ino, ("step_000002", ".step_000002.partial")]
+    assert order[appears + 1] == folder.parent.stat().st_ino
+    assert order.index(("step_000002", ".step_000002.partial")) > appears + 1
 
 
 def test_the_best_the_last_before_the_decay_and_the_last_few_are_kept(toy, monkeypatch):

@@ -123,3 +123,12 @@ def test_on_resume_a_flag_typed_at_its_default_counts(toy):
     with pytest.raises(UserError, match=refusal):
         pretrain.main(pretrain.Settings(out_dir="run", resume=True, optimizer="muon", seed=0))
     assert (pretrain.main(copy.copy(pretrain.Settings(out_dir="run", resume=True))) / "final").exists()
+
+
+def test_the_entries_of_data_may_not_change_places(toy):
+    lines = (ROOT / "data/sample/chats.jsonl").read_text("utf-8").splitlines(True)
+    Path("a.jsonl").write_text("".join(lines[:20]), "utf-8")
+    Path("b.jsonl").write_text("".join(lines[20:40]), "utf-8")
+    interrupt(toy, "sft", "run", "--data", "a.jsonl", "b.jsonl", "--data_weights", 19, 1, batch=1)
+    with pytest.raises(SystemExit, match="different run: --data was a.jsonl b.jsonl"):
+        call("sft", "--resume", "--out_dir", "run", "--data", "b.jsonl", "a.jsonl")

@@ -2,15 +2,18 @@
 
 import contextlib
 import random
+from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from faults import inject
 from scripts import call
-from toys import SHAPE, checkpoints, recorded, series, toy_recipe
+from toys import SHAPE, checkpoints, log, recorded, series, toy_recipe
 
 import pretrain
 from model import PRESETS
+from runtime import run as running
 from runtime import time_budget
 from runtime.plan import preset_for_hours
 from runtime.progress import Progress, current_recipe
@@ -42,6 +45,11 @@ def clock(monkeypatch):
 
 def flags(toy):
     return ["--data_dir", toy.data, *SHAPE, "--total_batch_size", 4, "--log_interval", 1, "--hours", 1]
+
+
+def assert_never_rises_after_its_peak(rates):
+    last_peak = len(rates) - rates[::-1].index(max(rates))
+    assert all(later <= earlier + 1e-12 for earlier, later in pairwise(rates[last_peak - 1 :]))
 
 
 def assert_on_time_and_decayed(run, seconds):
@@ -94,9 +102,10 @@ def test_any_changes_of_pace_end_within_the_budget_at_the_end_of_a_decay(clock, 
         rates.append(warmup_stable_decay(progress.step, recipe))
         timer.end_update()
         progress.step += 1
-        timer.set_length(recipe, progress)
+        timer.set_length(recipe, progress, 0)
         recipe = current_recipe(recipe, progress)
     assert clock.now == pytest.approx(3600, rel=0.01) and rates[-1] < 0.02 and max(rates) == 1
+    assert_never_rises_after_its_peak(rates)
 
 
 def test_more_time_buys_a_larger_preset():
@@ -104,3 +113,61 @@ def test_more_time_buys_a_larger_preset():
     settings = (pretrain.Settings(hours=hours, dry_run=True, gpu="3090") for hours in (0.001, 1, 100))
     chosen = [list(PRESETS).index(preset_for_hours(one, shapes)[0]) for one in settings]
     assert 0 == chosen[0] < chosen[1] < chosen[2]
+
+
+@pytest.mark.parametrize("at", [0, 10, 40])
+def test_a_pause_in_a_validation_costs_only_its_length(toy, clock, at, monkeypatch):
+    def paused(state, *rest):
+        clock.now += 1440 * (state.model.step == at)
+        return {"val_loss": 100 - state.model.step}
+
+    clock.pace = lambda now: 25.0
+    monkeypatch.setattr(running, "validate", paused)
+    call("pretrain", *flags(toy), "--eval_interval", 10, "--out_dir", "run")
+    assert_on_time_and_decayed("run", clock.now)
+
+
+@pytest.mark.parametrize("at", [1, 2, 3, 20, 50])
+def test_one_slow_update_costs_only_its_length_and_does_not_move_the_schedule(toy, clock, at):
+    paces = iter([25.0] * at + [1465.0] + [25.0] * 999)
+    clock.pace = lambda now: next(paces)
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    assert_on_time_and_decayed("run", clock.now)
+    rates = list(series("run", "lr").values())
+    falling = [step for step, (before, now) in enumerate(pairwise(rates)) if now < before]
+    assert falling == list(range(falling[0], len(rates) - 1))  # once it falls, it falls at every update
+    assert falling[0] >= max(at, len(rates) / 2 - 2)
+
+
+def test_a_pause_past_the_deadline_still_leaves_a_short_decay(toy, clock):
+    paces = iter([25.0] * 40 + [10**5] + [25.0] * 999)
+    clock.pace = lambda now: next(paces)
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    rates = list(series("run", "lr").values())
+    assert len(rates) == 46 and rates[-1] == pytest.approx(max(rates) / 5)
+
+
+def test_a_budget_that_start_up_uses_up_is_an_error_and_the_command_can_be_repeated(toy, clock, monkeypatch):
+    load = pretrain.load_data
+
+    def slowly(config):
+        clock.now += 3300
+        return load(config)
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(SystemExit, match="start-up took 0:58:20 of the 1:00:00"),
+    ):
+        patch.setattr(pretrain, "load_data", slowly)
+        call("pretrain", *flags(toy), "--out_dir", "run")
+    assert not Path("run/settings.json").exists()
+    clock.now = 0.0
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    assert_on_time_and_decayed("run", clock.now)
+
+
+def test_a_length_is_announced_only_once_updates_have_been_timed(toy, clock):
+    call("pretrain", *flags(toy), "--out_dir", "run")
+    before, _, after = log("run").partition("at this speed the run makes about ")
+    assert "step 2/? " in before and " steps" not in before and "will be read" not in before
+    assert "will be read" in after and int(after.split()[0]) == pytest.approx(max(series("run", "lr")), abs=1)
