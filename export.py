@@ -86,8 +86,12 @@ def _export_peft(settings: Settings, source: Path, dtype: str) -> None:
     if settings.drop:
         raise UserError("--drop is for a whole model. Leave it out, or use --format hf or gguf.")
     with _draft(out) as draft:
-        write_peft(draft, source, _TORCH_DTYPES[dtype])
-    print(f"Wrote {out} ({dtype}). Next: peft.AutoPeftModelForCausalLM.from_pretrained({str(out)!r})")
+        hidden_base = write_peft(draft, source, _TORCH_DTYPES[dtype])
+    usage = f"peft.AutoPeftModelForCausalLM.from_pretrained({str(out)!r})"
+    if hidden_base:
+        base = f"transformers.AutoModelForCausalLM.from_pretrained({str(hidden_base)!r})"
+        usage = f"peft.PeftModel.from_pretrained({base}, {str(out)!r})"
+    print(f"Wrote {out} ({dtype}). Next: {usage}")
 
 
 def _export_hf(settings: Settings, source: Path, dtype: str) -> None:
@@ -95,10 +99,11 @@ def _export_hf(settings: Settings, source: Path, dtype: str) -> None:
     model, tokenizer = _open(source, settings, _TORCH_DTYPES[dtype])
     make_stock(model, settings.drop)
     _refuse_overflow(model, dtype)
+    tokenizer.forget_paths()
     tokenizer.generation = exported_generation_config(tokenizer)
     with _draft(out) as draft:
         save_model(draft, model, tokenizer)
-        write_model_card(draft, out.name, model, tokenizer.can_chat, source)
+        write_model_card(draft, out.name, model, tokenizer, source)
     print(f"Wrote {out} ({dtype}). Next: {command('chat', '--model', out)}")
 
 

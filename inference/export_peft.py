@@ -1,6 +1,5 @@
 """Writes a LoRA checkpoint's adapters as the folder that Hugging Face's peft loads."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -14,8 +13,11 @@ from storage import read_json, write_json
 from tokenizer.load import load_tokenizer
 
 
-def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
-    """`model` is a LoRA checkpoint, or the final/ of a LoRA run, which stands for the newest one."""
+def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> Path | None:
+    """`model` is a LoRA checkpoint, or the final/ of a LoRA run, which stands for the newest one.
+
+    Returns the base's folder if peft cannot find it by the name that was written.
+    """
     checkpoints = list_checkpoints(model.parent) if model.name == "final" else []
     checkpoint = checkpoints[-1] if checkpoints else model
     if not holds_adapters(checkpoint):
@@ -32,20 +34,25 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> None:
     first_a = next(name for name in adapters if name.endswith("lora_A.weight"))
     rank = len(adapters[first_a])  # A is (rank, inputs)
     modules = {name.split(".")[-3] for name in adapters}  # of names that end in q_proj.lora_A.weight
+    # peft looks from the working directory. A path to any other place would publish the user's folders.
+    findable_name = lora.get("hub_name") or _path_from_here(base)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": lora.get("hub_name") or _relative(base),
+        "base_model_name_or_path": findable_name or base.name,
         "revision": lora.get("revision"),
         "r": rank,
         "lora_alpha": round(LORA_SCALE * rank),
         "target_modules": sorted(modules),
     }
-    load_tokenizer(checkpoint).save(folder)
+    tokenizer = load_tokenizer(checkpoint)
+    tokenizer.forget_paths()
+    tokenizer.save(folder)
     write_tensors(folder, "adapter_model", adapters.items())
     write_json(folder / "adapter_config.json", config)
+    return None if findable_name else base
 
 
-def _relative(base: Path) -> str:
-    """From the working directory, where peft looks. An absolute path would publish the user's own folders."""
-    return Path(os.path.relpath(base)).as_posix() if base.drive == Path.cwd().drive else base.name
+def _path_from_here(base: Path) -> str | None:
+    here = Path.cwd().resolve()
+    return base.relative_to(here).as_posix() if base.is_relative_to(here) else None

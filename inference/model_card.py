@@ -1,6 +1,6 @@
 """The README.md that the Hugging Face hub expects, from what the runs recorded.
 
-It is made to be published, so it holds no folder of the user's, no command line and no text of their data.
+It is made to be published, so it holds no name of a file or folder, no command line and none of the data.
 """
 
 import json
@@ -8,16 +8,18 @@ import math
 import re
 from contextlib import suppress
 from itertools import groupby
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli import UserError
+from corpus.languages import vocabulary_languages
 from inference.markdown import escape, markdown_table
 from model import Llama
 from runtime.curves import plot, series, whole_history
 from runtime.settings_file import Record, read_record
 from saved_models.locate import hub_origin, run_folder_of, step_of
 from saved_models.weights import is_same_model
+from tokenizer.base import Tokenizer
 
 _STAGES = {"pretrain": "pretraining", "sft": "SFT", "dpo": "DPO"}
 _HYPERPARAMETERS = ["max_seq_len", "total_batch_size", "optimizer", "learning_rate", "warmup_ratio"]
@@ -29,6 +31,8 @@ from transformers import pipeline
 generate = pipeline("text-generation", model=".")  # this folder, or its name on the hub
 print(generate({}, max_new_tokens=64)[0]["generated_text"])
 ```"""
+_GREETINGS = {"en": "Hello!", "zh": "你好！"}
+_OPENINGS = {"en": "The", "zh": "从前"}
 
 
 class _Stage(NamedTuple):
@@ -37,11 +41,14 @@ class _Stage(NamedTuple):
     metrics: list[dict[str, Any]]  # up to the step of the weights that were taken
 
 
-def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, source: Path) -> None:
+def write_model_card(folder: Path, name: str, model: Llama, tokenizer: Tokenizer, source: Path) -> None:
     """`source` is where the model was read from."""
     stages, origin = _find_stages(source)
     base = hub_origin(origin).get("hub_name") if origin else None
+    languages = _recorded_languages(stages) or vocabulary_languages(tokenizer)
     metadata = ["library_name: transformers", "pipeline_tag: text-generation", "tags: [llama, crialm]"]
+    if languages:
+        metadata.append(f"language: [{', '.join(languages)}]")
     if base:
         metadata.append(f"base_model: {json.dumps(base)}")
     config = model.config
@@ -52,13 +59,11 @@ def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, sour
         f"{config.num_hidden_layers} layers, hidden size {config.hidden_size:,}, "
         f"{config.num_attention_heads} attention heads, a vocabulary of {config.vocab_size:,} and a context "
         f"of {config.max_position_embeddings:,} tokens. Exported by crialm.",
+        "<!-- Say here what it is for and what it was trained on, and add a `license` line above. -->",
         "## How to run it",
+        _example(tokenizer.can_chat, language=languages[0] if languages else "en"),
+        "## Training",
     ]
-    if not can_chat:
-        parts += ["It is only pretrained: it continues text, and cannot chat.", _USAGE.format('"The"')]
-    else:
-        parts.append(_USAGE.format('[{"role": "user", "content": "Hello!"}]'))
-    parts.append("## Training")
     if base:
         parts.append(f"It starts from {escape(base)}.")
     elif origin:
@@ -69,6 +74,23 @@ def write_model_card(folder: Path, name: str, model: Llama, can_chat: bool, sour
         _draw_losses(folder / "loss.png", drawn)
         parts.append("![The loss in each stage of training](loss.png)")
     (folder / "README.md").write_text("\n\n".join(parts) + "\n", "utf-8", "replace")
+
+
+def _recorded_languages(stages: list[_Stage]) -> list[str]:
+    """Of the data, the last stage's first. Runs of older releases have none on record."""
+    languages: list[str] = []
+    for stage in reversed(stages):
+        for run in reversed(stage.runs):
+            languages += run.get("languages", [])
+    return list(dict.fromkeys(languages))
+
+
+def _example(can_chat: bool, language: str) -> str:
+    if can_chat:
+        messages = [{"role": "user", "content": _GREETINGS[language]}]
+        return _USAGE.format(json.dumps(messages, ensure_ascii=False))
+    usage = _USAGE.format(f'"{_OPENINGS[language]}"')
+    return f"It is only pretrained: it continues text, and cannot chat.\n\n{usage}"
 
 
 def _find_stages(model: Path) -> tuple[list[_Stage], Path | None]:
@@ -152,11 +174,16 @@ def _facts(stage: _Stage) -> dict[str, str]:
 
 
 def _data_of(stage: _Stage) -> str:
-    files: list[str] = []
+    """Only a count, as a file may be named after a patient or a client."""
+    sources = set()
     for run in stage.runs:
-        paths = run["settings"].get("data_dir", run["settings"].get("data"))
-        files += ["crialm's sample"] if paths == [] else paths or []
-    return ", ".join(dict.fromkeys(PureWindowsPath(path).name for path in files))  # with either slash
+        named = run["settings"].get("data_dir", run["settings"].get("data"))
+        if named is None:  # a fork's script may read other data
+            return ""
+        sources.update(named or [None])  # None is the sample
+    if sources == {None}:
+        return "crialm's sample"
+    return "1 source" if len(sources) == 1 else f"{len(sources):,} sources"
 
 
 def _gpus_of(stage: _Stage) -> str:

@@ -1,5 +1,6 @@
 """What every tokenizer offers: text to ids and back, its chat format, and saving."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 
 from cli import UserError
 from storage import FORMAT_VERSION
+from tokenizer.anonymous import config_without_paths, model_without_paths
 from tokenizer.chat_format import ChatFormat, Marked, Message
 from tokenizer.chat_template import with_default_system, write_template
 
@@ -25,7 +27,7 @@ class Tokenizer(ABC):
     add_bos: bool  # whether the model expects BOS before a text; those trained here do not
     controls: dict[int, str]  # how each control id is spelled
     symbols: dict[int, str]  # other tokens that are cut out of a text before the rest is merged
-    fingerprint: str
+    fingerprint: str  # the SHA-256 of the vocabulary's file, by which data is matched with a model
     chat: ChatFormat
     can_chat = True  # False for a model that is only pretrained, which continues a text
     generation: dict[str, Any] = {}  # a published model's generation_config.json, which we hand on
@@ -116,6 +118,12 @@ class Tokenizer(ABC):
         template = with_default_system(self.chat.template, text) if self.chat.template else ""
         self.chat = replace(self.chat, start=start, template=template)
 
+    def forget_paths(self) -> None:
+        """For publishing: a tokenizer that was made elsewhere may record its maker's files."""
+        self.config = config_without_paths(self.config)
+        if "tokenizer.model" in self.files:
+            self.files = self.files | {"tokenizer.model": model_without_paths(self.files["tokenizer.model"])}
+
     def save(self, folder: Path) -> None:
         """Write all that `load_tokenizer` and transformers' AutoTokenizer need."""
         record = {
@@ -124,6 +132,9 @@ class Tokenizer(ABC):
             "can_chat": self.can_chat,
             **asdict(self.chat),
         }
+        saved = hashlib.sha256(self.files[self.vocabulary_file]).hexdigest()
+        if saved != self.fingerprint:  # without its paths, it must still match the data that it made
+            record["stands_for"] = {saved: self.fingerprint}
         texts = {
             "chat_format.json": json.dumps(record, ensure_ascii=False, indent=1),
             "chat_template.jinja": self.chat.template or write_template(self.chat, self.controls),

@@ -41,6 +41,8 @@ def _open(folder: Path, named: Path) -> Tokenizer:
     is_described = files[0].name == _JSON or _describes_pieces(config)
 
     tokenizer = _open_vocabulary(files, (config if is_described else BARE_CONFIG) | special_tokens)
+    stands_for = record.get("stands_for", {})  # an export's file differs by the paths that it has lost
+    tokenizer.fingerprint = stands_for.get(tokenizer.fingerprint, tokenizer.fingerprint)
     tokenizer.generation = _read(folder / "generation_config.json")
     if is_described:
         stop_ids = tokenizer.generation.get("eos_token_id", record.get("stop_ids"))

@@ -5,11 +5,13 @@ import signal
 from pathlib import Path
 
 import gguf
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from chat_models import export, random_model, save_random_model
-from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model
 from scripts import ROOT, call
 from tokenizers import normalizers, pre_tokenizers
 from toy_tokenizers import THINKS, byte_level_tokenizer, make_tokenizer
@@ -127,25 +129,31 @@ def test_a_lora_checkpoint_is_exported_merged():
     torch.testing.assert_close(logits, model(ids), atol=1e-4, rtol=0)
 
 
-def assert_peft_gives_our_logits(model):
+def assert_peft_gives_our_logits(model, capsys):
     ids = torch.randint(300, (1, 32))
-    theirs = AutoPeftModelForCausalLM.from_pretrained("adapter")
+    theirs = eval(capsys.readouterr().out.split("Next: ")[-1], {"peft": peft, "transformers": transformers})
     torch.testing.assert_close(theirs(ids).logits, open_model(model, "cpu")[0](ids), atol=1e-5, rtol=0)
     with theirs.disable_adapter():
         assert (theirs(ids).logits - open_model(model, "cpu")[0](ids)).abs().max() > 1e-3
 
 
-def test_peft_gives_the_logits_of_a_lora_run(toy, no_curves):
-    export("--format", "peft", "--out", "adapter", model=toy.train("lora", "run", steps=5))
-    assert_peft_gives_our_logits("run/final")
+@pytest.mark.parametrize("base_is_here", [True, False])
+def test_peft_gives_the_logits_of_a_lora_run_by_the_printed_line(base_is_here, toy, no_curves, capsys):
+    base = shutil.copytree(toy.base, "out/base") if base_is_here else toy.base
+    export(
+        "--format", "peft", "--out", "adapter", model=toy.train("lora", "run", "--init_from", base, steps=5)
+    )
+    assert_peft_gives_our_logits("run/final", capsys)
+    named = json.loads(Path("adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == ("out/base/final" if base_is_here else "final")
     with pytest.raises(SystemExit, match="no LoRA checkpoint"):
         export("--format", "peft", "--out", "other", model=toy.base)
 
 
-def test_peft_takes_a_released_checkpoint_and_names_its_base():
+def test_peft_takes_a_released_checkpoint_and_names_its_base(capsys):
     shutil.copytree(ROOT / "tests/releases/cd3c9b8", "old")
     export("--format", "peft", "--out", "adapter", model="old/lora/checkpoints/step_000003")
-    assert_peft_gives_our_logits("old/lora")
+    assert_peft_gives_our_logits("old/lora", capsys)
     assert not any(os.getcwd().encode() in path.read_bytes() for path in Path("adapter").iterdir())
     record = Path("old/lora/checkpoints/step_000003/lora.json")
     record.write_text(

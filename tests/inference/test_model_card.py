@@ -6,11 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from chat_models import export, save_random_model
+from chat_models import export, random_model, save_random_model
 from huggingface_hub import ModelCard
 from printed_tables import cells
 from scripts import ROOT, call
 from toys import series
+
+from saved_models.weights import save_model
+from tokenizer.train import train_tokenizer
 
 
 def card(model):
@@ -50,7 +53,7 @@ def test_it_gives_every_stage_and_nothing_private(tuned, monkeypatch, capsys):
     shutil.copytree(tuned, "project")  # moved, and exported from another working directory
     edit("project/sft", lambda record: record["launches"][0].update(gpu="NVIDIA GeForce RTX 3090"))
     text, facts = card("project/sft")
-    assert facts[""] == ["pretraining", "SFT"] and facts["data"] == ["data", "my_[chats].jsonl"]
+    assert facts[""] == ["pretraining", "SFT"] and facts["data"] == ["1 source", "1 source"]
     assert (facts["updates"], facts["tokens"]) == (["20", "2"], [f"{20 * 4 * 32:,}", f"{2 * 4 * 96:,}"])
     assert (facts["GPU"], facts["lora_rank"]) == (["", "1 x NVIDIA GeForce RTX 3090"], ["", "4"])
     assert facts["learning_rate"][1] == "0.003"
@@ -68,7 +71,7 @@ def test_a_continued_run_is_one_stage_from_its_first_update(tuned, no_curves):
     more = shutil.copy(ROOT / "data/sample/chats.jsonl", "more.jsonl")
     call("sft", "--continue_from", "project/sft", "--data", more, "--max_steps", 3, "--out_dir", "longer")
     text, facts = card("longer")
-    assert facts[""] == ["pretraining", "SFT"] and facts["data"][1] == "my_[chats].jsonl, more.jsonl"
+    assert facts[""] == ["pretraining", "SFT"] and facts["data"][1] == "2 sources"
     assert (facts["updates"][1], facts["tokens"][1]) == ("3", f"{3 * 4 * 96:,}")
     assert "not on record" not in text
 
@@ -103,7 +106,35 @@ def test_a_released_checkpoint_has_what_it_recorded_up_to_its_step(monkeypatch, 
     text, _ = card("old/pretraining/checkpoints/step_000003")
     assert "cannot chat" in text
     run_its_code(text, monkeypatch)
-    assert "\nThe" in capsys.readouterr().out
+    opening = {"en": "The", "zh": "从前"}[ModelCard(text).data.language[0]]
+    assert f"\n{opening}" in capsys.readouterr().out
+
+
+def test_the_language_is_that_of_the_data_with_the_last_stages_first(tuned):
+    shutil.copytree(tuned, "project")
+    for base, tuning, expected, greeting in [
+        (["en"], ["zh"], ["zh", "en"], "你好！"),
+        (["en"], ["en"], ["en"], "Hello!"),
+    ]:
+        edit("project/base", lambda record, found=base: record.update(languages=found))
+        edit("project/sft", lambda record, found=tuning: record.update(languages=found))
+        text, _ = card("project/sft")
+        assert ModelCard(text).data.language == expected and f'"content": "{greeting}"' in text
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("草地上有三只羊驼，它们用 GPU 每天学习写字。", ["zh"]),
+        ("Three llamas stand on the grass and learn to write 羊 and 驼 every day.", ["en"]),
+        ("Три ламы стоят на траве и учатся писать.", None),
+    ],
+)
+def test_without_a_record_the_language_is_that_of_the_vocabulary(sentence, expected):
+    tokenizer = train_tokenizer([sentence] * 5, 400)
+    save_model(Path("model"), random_model(tokenizer.vocab_size), tokenizer)
+    text, _ = card("model")
+    assert ModelCard(text).data.language == expected and ("你好" in text) == (expected == ["zh"])
 
 
 def test_a_published_base_is_named_by_its_hub_name(tuned):
