@@ -13,20 +13,30 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from cli import Flags, UserError, launch, notice, say
+from model import ModelConfig
 from runtime.curves import parents_history, whole_history
+from runtime.hardware import flops_per_token
 from runtime.progress import read_progress
 from runtime.settings_file import Record, read_record
 from saved_models.locate import list_checkpoints, run_folder_of
+from storage import from_json
 
 # These say how a run was launched or read its files.
 _HIDDEN = ["out_dir", "resume", "dry_run", "report_to", "log_interval", "eval_interval", "save_interval"]
 _HIDDEN += ["encoding", "skip_bad_records", "most_steps"]
-_RESULTS = {"final_val_loss": "{:.4f}", "best_val_loss": "{:.4f}", "tokens": "{:,.0f}", "seconds": "{:,.0f}"}
+_RESULTS = {  # how each is shown
+    "final_val_loss": "{:.4f}",
+    "best_val_loss": "{:.4f}",
+    "parameters": "{:,.0f}",
+    "tokens": "{:,.0f}",
+    "flops": "{:.3g}",
+    "seconds": "{:,.0f}",
+}
 
 
 @dataclass(frozen=True)
 class Settings(Flags):
-    """Set runs side by side: the settings that differ, validation loss, tokens and time."""
+    """Set runs side by side: the settings that differ, validation loss, size, tokens, FLOPs and time."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
     """Run folders, finished or not, or globs."""
@@ -93,13 +103,30 @@ def _results(run: _Run) -> dict[str, Any]:
     if len(losses):  # final/ may be an earlier checkpoint than the last
         final_step = run.record.get("final_step", -1)
         final_loss = losses.get(final_step, losses.iloc[-1])
+    settings = run.record["settings"]
+    shape = from_json(ModelConfig, run.record["identity"]["model"])
+    per_token = flops_per_token(shape, settings["max_seq_len"], lora=bool(settings.get("lora_rank")))
+    tokens = run.curves.tokens.max()
     return {
         "state": _state(run),
         "final_val_loss": final_loss,
         "best_val_loss": losses.min(),
-        "tokens": run.curves.tokens.max(),
+        "parameters": run.record.get("parameters") or _stock_parameters(shape),
+        "tokens": tokens,
+        "flops": tokens * per_token,
         "seconds": run.curves.seconds.max(),
     }
+
+
+def _stock_parameters(shape: ModelConfig) -> int:
+    """For runs of older releases, which did not record their count."""
+    hidden = shape.hidden_size
+    kv_size = shape.num_key_value_heads * shape.head_dim
+    attention = 2 * hidden * (hidden + kv_size)
+    feed_forward = 3 * hidden * shape.intermediate_size
+    layers = shape.num_hidden_layers * (attention + feed_forward + 2 * hidden)  # with two norms
+    tables = 1 if shape.tie_word_embeddings else 2
+    return layers + tables * shape.vocab_size * hidden + hidden
 
 
 def _state(run: _Run) -> str:
