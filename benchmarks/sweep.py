@@ -4,6 +4,7 @@
         "training.recipe.WEIGHT_DECAY=0"
 
 The first argument is the script with the flags that all trials share; each later one is a trial.
+Every trial gets a dry run first, so that a slip in the last one does not cost the night.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import ast
 import contextlib
 import importlib
 import io
+import re
 import shlex
 import sys
 import tempfile
@@ -21,28 +23,66 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import compare
 from cli import launch
-from runtime.curves import read_metrics
+
+CONSTANT = re.compile(r"(\w+(?:\.\w+)+)=(.*)", re.DOTALL)  # module.NAME=value
 
 
-def trial(command):
-    """Run `command` in this process, and return the records of its metrics.jsonl."""
+def trial(command, *more_flags):
+    """Run `command` in this process, with its constants patched. Any refusal is a SystemExit."""
     script, *words = shlex.split(command)
     module = importlib.import_module(script)
+    flags = []
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, value in (word.split("=") for word in words if "=" in word):
-            stack.enter_context(mock.patch(name, ast.literal_eval(value)))
-        flags = [word for word in words if "=" not in word]
-        stack.enter_context(mock.patch.object(sys, "argv", [script, "--out_dir", str(folder), *flags]))
+        for word in words:
+            if constant := CONSTANT.fullmatch(word):
+                patch_constant(stack, name=constant[1], value=constant[2])
+            else:
+                flags.append(word)
+        stack.enter_context(mock.patch.object(sys, "argv", [script, *flags, *more_flags]))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         launch(module.main, module.Settings)
-        return read_metrics(folder) if (folder / "metrics.jsonl").exists() else []
 
 
-def summary(records):
-    events = [record["event"] for record in records if "event" in record]
-    loss = [record["val_loss"] for record in records if "val_loss" in record][-1]
-    return f"val_loss {loss:.4f}  skips {events.count('skip')}  rollbacks {events.count('rollback')}"
+def patch_constant(stack, name, value):
+    try:
+        stack.enter_context(mock.patch(name, ast.literal_eval(value)))
+    except (ImportError, AttributeError):
+        sys.exit(f"error: there is no constant {name}.")
+    except (ValueError, SyntaxError):
+        sys.exit(f"error: {name} needs a Python literal, such as 0.5, and not {value!r}.")
+
+
+def refusal(command, out_dir):
+    """Why a dry run of `command` fails, if it does."""
+    said = io.StringIO()  # a dry run that passes has nothing to say that the real one will not
+    try:
+        with contextlib.redirect_stderr(said):
+            trial(command, "--out_dir", out_dir, "--dry_run")
+    except SystemExit as stop:
+        if isinstance(stop.code, str):
+            return stop.code
+        if stop.code == 2:  # the parser has printed what is wrong with the flags
+            return said.getvalue()
+        raise
+    except Exception as error:  # such as from a constant of the wrong type
+        return f"error: {error!r}"
+    return None
+
+
+def main(shared, changes):
+    folder = Path(tempfile.mkdtemp(prefix="sweep-"))
+    runs = {str(folder / str(number)): change for number, change in enumerate(changes)}
+    refusals = []
+    for run, change in runs.items():
+        if reason := refusal(f"{shared} {change}", run):
+            refusals.append(f"trial {change!r}: {reason}")
+    if refusals:
+        folder.rmdir()
+        sys.exit("\n".join([*refusals, "Nothing was trained."]))
+    for run, change in runs.items():
+        trial(f"{shared} {change}", "--out_dir", run)
+        print(run, change or "(as given)", flush=True)
+    return compare.main(compare.Settings(tuple(runs)))
 
 
 if __name__ == "__main__":
@@ -50,9 +90,4 @@ if __name__ == "__main__":
     parser.add_argument("shared")
     parser.add_argument("trials", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-    folder = Path(tempfile.mkdtemp(prefix="sweep-"))
-    runs = [str(folder / str(number)) for number in range(len(options.trials))]
-    for run, change in zip(runs, options.trials, strict=True):
-        trial(f"{options.shared} {change} --out_dir {shlex.quote(run)}")
-        print(run, change or "(as given)", flush=True)
-    compare.main(compare.Settings(tuple(runs)))
+    main(options.shared, options.trials or [""])
