@@ -25,8 +25,10 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> Path | None:
     verify_checksums(checkpoint)
     lora = read_json(checkpoint / "lora.json")
     base = checked_base(checkpoint)
-    if holds_adapters(base) or read_json(base / "config.json").get("model_type") != "llama":
+    if holds_adapters(base) or not _is_stock(base):
         raise UserError(f"peft needs a stock LLaMA as the base, and {base} is not one. Try --format hf.")
+    if not _is_stock(checkpoint):
+        raise UserError(f"{model} was trained with an edited model.py, and peft would run a stock LLaMA.")
     adapters = {}
     for name, weight in read_tensors(checkpoint, "adapter"):
         peft_name = name.replace("lora_a", "lora_A").replace("lora_b", "lora_B")
@@ -51,6 +53,10 @@ def write_peft(folder: Path, model: Path, dtype: torch.dtype) -> Path | None:
     write_tensors(folder, "adapter_model", adapters.items())
     write_json(folder / "adapter_config.json", config)
     return None if findable_name else base
+
+
+def _is_stock(folder: Path) -> bool:
+    return read_json(folder / "config.json").get("model_type") == "llama"
 
 
 def _path_from_here(base: Path) -> str | None:

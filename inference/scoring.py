@@ -55,7 +55,8 @@ def _window_loss(model: Llama, ids: Sequence[int], scored: Sequence[bool]) -> fl
     tokens = torch.tensor(ids, device=device)
     mask = torch.tensor(scored, device=device)
     with any_length_attention():
-        hidden = model.model(tokens[None, :-1])[0]  # (T, C)
+        # Through the whole model, as in training, since a fork may do more there than in `model.model`.
+        hidden = model(tokens[None, :-1], loss=lambda states, _: states)[0]  # (T, C)
     hidden = hidden[-len(mask) :][mask]  # (N, C)
     targets = tokens[-len(mask) :][mask]  # (N,)
     total = 0.0

@@ -165,6 +165,17 @@ def test_peft_takes_a_released_checkpoint_and_names_its_base(capsys):
     assert (config["base_model_name_or_path"], config["revision"]) == ("some/base", "abc")
 
 
+def test_peft_refuses_a_forks_adapters_over_a_stock_base():
+    checkpoint = (
+        shutil.copytree(ROOT / "tests/releases/cd3c9b8", Path("old")) / "lora/checkpoints/step_000003"
+    )
+    config = checkpoint / "config.json"
+    config.write_text(config.read_text().replace('"llama"', '"crialm_fork"'))
+    (checkpoint / "checksums.json").unlink()
+    with pytest.raises(SystemExit, match="edited model.py"):
+        export("--format", "peft", "--out", "adapter", model=checkpoint)
+
+
 def test_peft_refuses_a_damaged_adapter():
     shutil.copytree(ROOT / "tests/releases/cd3c9b8", "old")
     with open("old/lora/checkpoints/step_000003/adapter.safetensors", "r+b") as file:
