@@ -175,7 +175,7 @@ def _facts(stage: _Stage) -> dict[str, str]:
 
 def _data_of(stage: _Stage) -> str:
     """Only a count, as a file may be named after a patient or a client."""
-    sources = set()
+    sources: set[str | None] = set()
     for run in stage.runs:
         named = run["settings"].get("data_dir", run["settings"].get("data"))
         if named is None:  # a fork's script may read other data
