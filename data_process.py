@@ -6,7 +6,8 @@ from pathlib import Path
 import tyro
 
 from cli import UserError, command, launch, say
-from corpus.prepare import Meta, ShardSettings, prepare
+from corpus.prepare import Meta, ShardSettings, prepare, revision_of
+from corpus.reading.encodings import Encodings
 from corpus.reading.files import distinct, find_splits, resolved
 from corpus.sample import SAMPLE_DIR, SAMPLE_TEXT
 from saved_models.locate import find_tokenizer
@@ -30,16 +31,19 @@ def main(settings: Settings) -> None:
     if settings.tokenizer and settings.vocab_size:
         raise UserError("--tokenizer brings its own vocabulary. Leave out --vocab_size, or --tokenizer.")
     out_dir = settings.out_dir or (_DEFAULT_DIR if settings.sources else SAMPLE_DIR)
-    found = find_splits(settings.sources or [SAMPLE_TEXT], settings.val_data, plain_text=True)
+    sources = settings.sources or (str(SAMPLE_TEXT),)
+    encodings = Encodings(settings.encoding, sources, settings.val_data)
+    found = find_splits(sources, settings.val_data, plain_text=True, version=revision_of(out_dir))
     val_files = distinct(path for splits in found for path in splits.validation)
     train_files = [path for splits in found for path in splits.train]
     files = _outside(out_dir, distinct(train_files, but=resolved(val_files)))
     named = settings.tokenizer.as_posix() if settings.tokenizer else None
     tokenizer = find_tokenizer(named) if named else None
 
-    meta = prepare(files, out_dir, replace(settings, tokenizer=tokenizer), val_files)
+    meta = prepare(files, out_dir, replace(settings, tokenizer=tokenizer), val_files, encodings)
 
     _print_table(meta)
+    say(*encodings.first_words([*files, *val_files]))
     say(*meta.get("notes", ()))
     for splits in found:
         say(*splits.notes())

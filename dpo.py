@@ -33,7 +33,7 @@ _TIE = 1e-4  # a smaller margin is rounding, as before the first update
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(sft.Settings):
-    """Tune a chat model on preference pairs (DPO). Without --init_from, the newest finished SFT run."""
+    """Tune a chat model on preference pairs (DPO). Without --init_from, the newest SFT run."""
 
     EPOCHS = 1
     MOST_EPOCHS = 1

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from cli import Flags, UserError, flag, flags_for, launch, notice, say
 from corpus.pretraining import is_data_folder
-from corpus.reading.files import files_to_score, progress
+from corpus.reading.encodings import Encodings
+from corpus.reading.files import files_to_score, find_files
+from corpus.reading.progress import progress
 from corpus.reading.reader import Reader
+from corpus.reading.refusals import CHAT, TEXT
 from inference.eval_data import EvalFile, read_file, read_prompts, spelled_by
 from inference.eval_report import Column, Row, as_json, as_tables
 from inference.generation import Generator, Sampling, continuation, fit_conversation, reply
@@ -34,9 +38,9 @@ class Settings(Flags):
     json: bool = False
     """Print JSON instead of tables."""
     text_field: str | None = None
-    """Score this field of every record as text."""
-    encoding: str = "utf-8"
-    """Of the files, such as gb18030."""
+    """Score this field as text, in the files that have it."""
+    encoding: tuple[str, ...] = ("utf-8",)
+    """Such as gb18030, big5, cp1252 or utf-16: one for all the entries of --data, or one for each."""
     skip_bad_records: bool = False
     """Count unreadable records and go on."""
     device: str = "auto"
@@ -58,12 +62,18 @@ def main(settings: Settings) -> None:
         raise UserError("--text_field scores text, --prompt_field and --answer_field chats. Give one kind.")
     sources = {name: _files_of(name) for name in settings.data or ()}
     paths = {path.resolve(): path for named in sources.values() for path in named}  # each file once
-    reading = flags_for(Reader, settings)
-    files = [read_file(Reader(**reading), path) for path in paths.values()]
+    prompt_files = find_files([settings.prompts]) if settings.prompts else []
+    all_files = [*filter(Path.is_file, paths.values()), *prompt_files]
+    encodings = Encodings(settings.encoding, settings.data, [settings.prompts] if settings.prompts else [])
+    new_reader = partial(Reader, encodings, **flags_for(Reader, settings))  # each file has its own summary
+    new_reader().refuse_absent_fields(all_files, TEXT if settings.text_field else CHAT)
+    files = [read_file(new_reader(), path) for path in paths.values()]
+    prompts = read_prompts(new_reader(), settings.prompts) if settings.prompts else []
+    for line in encodings.first_words(all_files):
+        notice(line)
     if settings.show is not None:
         _show([file for file in files if file.kind == "choice"], settings.show)
         return
-    prompts = read_prompts(Reader(**reading), settings.prompts) if settings.prompts else []
 
     names = settings.model or [str(find_model(None).parent)]
     folders = {name: find_model(name) for name in names}

@@ -1,16 +1,16 @@
 """Teach a pretrained model to chat: the loss is on the assistant's tokens, in packed sequences."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
 
-from cli import flag, flags_for, launch, say
+from cli import UserError, flag, flags_for, launch, say
 from corpus.examples import Examples
 from corpus.finetuning import load_finetuning
 from corpus.rows import Data, assumed_data, made_up_row
-from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, prepare_sample
+from corpus.sample import SAMPLE_CHATS, SAMPLE_PAIRS, is_sample_tokenizer, prepare_sample
 from corpus.show import show_examples
 from model import Llama
 from runtime.hardware import speed_under_hours
@@ -35,7 +35,7 @@ _ASSUMED_ROWS = 10**5  # by a dry run that has no data
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(TrainSettings):
-    """Teach a pretrained model to chat. Without --init_from, the newest finished pretraining run."""
+    """Teach a pretrained model to chat. Without --init_from, the newest pretraining run."""
 
     EPOCHS = 2
     MOST_EPOCHS = 2
@@ -46,13 +46,14 @@ class Settings(TrainSettings):
     data_weights: tuple[float, ...] = flag(default=(), group="data")
     """Each entry's share of the sequences. In proportion to their sizes if left out."""
     system: str | None = flag("fixed", group="everyday")
-    """The system prompt of every conversation that has none. It becomes the model's default."""
-    encoding: str = flag(default="utf-8", group="data")
-    """Of the text files, such as gb18030."""
+    """The system prompt of every conversation that has none. It becomes the model's default, as one that
+    all the records share does."""
+    encoding: tuple[str, ...] = flag(default=("utf-8",), group="data")
+    """Such as gb18030, big5, cp1252 or utf-16: one for all the entries of --data, or one for each."""
     skip_bad_records: bool = flag(default=False, group="data")
     """Count a record that cannot be read, and go on."""
     show: int | None = flag("launch", most=10**9, group="data")
-    """Print what is trained on and what is masked in this many conversations, and exit."""
+    """Print what is trained on and what is masked in this many conversations, of all entries, and exit."""
     lora_rank: int | None = flag("fixed", most=4096, group="everyday")
     """Train LoRA adapters of this rank, over frozen weights."""
     val_data: tuple[str, ...] = flag("path", (), group="data")
@@ -136,10 +137,22 @@ def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
         say(show_examples(Examples(**options), settings.show))
         return None
     data = load_finetuning(**options)
-    if settings.data:
-        return data
-    note = f"no --data was given, so this trains on the sample's {sample.stem}"
-    return replace(data, is_sample=True, summary=[*data.summary, note])
+    if data.system and settings.system is None:
+        data.summary.append(_adopt_system(config.tokenizer, data.system))
+    if not settings.data:
+        data.summary.append(f"no --data was given, so this trains on the sample's {sample.stem}")
+        # Only the sample's own model is to learn it by heart. Any other would be the worse for that.
+        data.is_sample = is_sample_tokenizer(config.tokenizer)
+    return data
+
+
+def _adopt_system(tokenizer: Tokenizer, system: str) -> str:
+    """A model that has learnt with one system prompt answers otherwise without it. Returns a note."""
+    try:
+        tokenizer.set_system(system)
+    except UserError:  # it spells a control token, which other runtimes would not take as text
+        return "warning: the records' system prompt cannot be the model's default. Give it with each chat"
+    return "every record has the same system prompt, which becomes the model's default"
 
 
 def chat_tokenizer(config: RunConfig) -> Tokenizer:

@@ -13,9 +13,12 @@ from cli import UserError, flags_for
 from corpus.duplicates import content_key
 from corpus.packing import ENTRY, PLACE, ids_of, read_tokens, to_tokens, trained_mask
 from corpus.reading.containers import container
-from corpus.reading.files import digest, progress
+from corpus.reading.encodings import Encodings
+from corpus.reading.files import digest
+from corpus.reading.progress import progress
 from corpus.reading.reader import Reader
 from corpus.reading.records import Location
+from corpus.reading.refusals import CHAT, PAIR
 from corpus.reading.round_trip import RoundTrip
 from corpus.revisions import rules_of
 from corpus.rows import DATA_VERSION
@@ -70,7 +73,7 @@ class Examples:
     tokenizer: Tokenizer
     length: int  # of a sequence
     seed: int = 0
-    encoding: str = "utf-8"
+    encoding: str | Sequence[str] = "utf-8"
     skip_bad_records: bool = False
     prompt_field: str | None = None
     answer_field: str | None = None
@@ -83,23 +86,27 @@ class Examples:
     def __post_init__(self) -> None:
         self.name = "pair" if self.pairs else "conversation"
         self.rules = rules_of(self.version)
+        self.encodings = Encodings(self.encoding, self.files, self.val_data)
         self.reader = Reader(**flags_for(Reader, self))
         if self.rules.checks_chats:
             self.reader.round_trip = RoundTrip(self.tokenizer)
         self.longest = max(self.length, _LONGEST_CHOSEN) if self.lengthen else self.length
         self._needed = np.zeros(0, int)  # the length that would hold each example
         self._read_as: list[str] = []  # the summary of the reader that made the cache
+        self._systems: set[str | None] = set()  # the system prompts that have been met, up to two
+        self.system: str | None = None  # the one that every conversation has, once they are loaded
 
     def load(self, paths: list[Path], digests: list[str]) -> tuple[Path, np.ndarray]:
         """The file of tokens, and the entries of the examples, cut to `length`, which this may raise."""
         folder = _CACHE / self._cache_name(paths, digests)
         build_once(folder, lambda partial: self._write_cache(partial, paths))
-        meta = read_json(folder / "meta.json", "sizes", "summary")
+        meta = read_json(folder / "meta.json", "sizes", "summary", "system")
         for name, size in meta["sizes"].items():
             file = folder / name
             if not file.exists() or file.stat().st_size != size:
                 raise UserError(f"{file} is damaged. Remove {folder}, and it will be made again.")
-        self._read_as = meta["summary"]
+        self._read_as = self.encodings.first_words(paths) + meta["summary"]
+        self.system = meta["system"] if self.rules.adopts_system else None
         self.reader = Reader()  # from here on it counts only what the cache's summary does not hold
 
         entries = np.fromfile(folder / "entries.bin", ENTRY)
@@ -114,13 +121,14 @@ class Examples:
 
     def _cache_name(self, paths: list[Path], digests: list[str]) -> str:
         """A hash of all that decides the tokens. The length is not among that, as they are stored whole."""
-        files = digests, [container(path) for path in paths]
-        reading = self.encoding, self.skip_bad_records, self.prompt_field, self.answer_field, self.version
+        files = digests, [(container(path), self.encodings.of(path)) for path in paths]
+        reading = self.skip_bad_records, self.prompt_field, self.answer_field, self.version
         tokenizing = self.tokenizer.fingerprint, self.tokenizer.chat, self.name
         code = [file_digest(path) for part in _CODE for path in sorted(part.rglob("*.py"))]
         return digest((files, reading, tokenizing, code))[:24]
 
     def _write_cache(self, folder: Path, paths: list[Path]) -> dict[str, Any]:
+        self.refuse_absent_fields(paths)
         with (
             (folder / "tokens.bin").open("wb") as tokens,
             (folder / "entries.bin").open("wb") as entries,
@@ -136,7 +144,11 @@ class Examples:
                     tokens.writelines(side.tobytes() for side in sides)
                     start += sum(map(len, sides))
         sizes = {name: (folder / name).stat().st_size for name in ("tokens.bin", "entries.bin")}
-        return {"summary": self.reader.summary(), "sizes": sizes}
+        system = self._systems.pop() if len(self._systems) == 1 else None
+        return {"summary": self.reader.summary(), "sizes": sizes, "system": system}
+
+    def refuse_absent_fields(self, paths: list[Path]) -> None:
+        self.reader.refuse_absent_fields(paths, PAIR if self.pairs else CHAT)
 
     def _cut_entries(self, tokens: Path, entries: np.ndarray) -> np.ndarray:
         """The tokens stay as they are: a cut example's entry only takes fewer of them."""
@@ -152,6 +164,9 @@ class Examples:
     def encode(self, path: Path) -> Iterator[tuple[Location, list[np.ndarray]]]:
         """Each example's conversations, whole, as a cache stores their tokens."""
         for place, conversations in self.reader.conversations(path, self.pairs):
+            opening = conversations[0][0]
+            if len(self._systems) < 2:
+                self._systems.add(opening.content if opening.role == "system" else None)
             sides = []
             for messages in conversations:
                 if self.rules.checks_chats and self.tokenizer.chat.template:

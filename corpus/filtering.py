@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corpus.duplicates import Index, band_keys, content_key
-from corpus.reading.files import progress
+from corpus.reading.progress import progress
 from corpus.reading.reader import Reader
 from corpus.reading.text_files import Continuation
 
@@ -30,14 +30,24 @@ class Batch(NamedTuple):
 
 
 def read_pieces(reader: Reader, path: Path, min_chars: int) -> Iterator[Piece]:
+    """Of the documents that have `min_chars` characters, however many pieces that takes."""
     document = 0
+    size = 0  # of that document, so far
+    waiting: list[Piece] = []  # its pieces, until it is known to be long enough
     for _, text in reader.documents(path):
         if not isinstance(text, Continuation):
+            if waiting:
+                reader.counts["too short"] += 1
             document += 1
-        if len(text) < min_chars:
-            reader.counts["too short"] += 1
-        else:
-            yield Piece(document, text)
+            size = 0
+            waiting = []
+        size += len(text)
+        waiting.append(Piece(document, text))
+        if size >= min_chars:
+            yield from waiting
+            waiting = []
+    if waiting:
+        reader.counts["too short"] += 1
 
 
 def _batched(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
@@ -54,11 +64,37 @@ def _batched(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
+class _Tally:
+    """Counts a file's whole documents, from what became of their pieces."""
+
+    def __init__(self, skipped: Counter[str]) -> None:
+        self.kept = 0
+        self._skipped = skipped
+        self._document = 0
+        self._reasons: list[str] = []  # why each of its pieces was dropped, or "" for one that was kept
+
+    def add(self, piece: Piece, reason: str) -> None:
+        if piece.document != self._document:
+            self.end_document()
+            self._document = piece.document
+        self._reasons.append(reason)
+
+    def end_document(self) -> None:
+        if "" in self._reasons:
+            self.kept += 1
+            for reason in sorted(set(self._reasons) - {""}):
+                self._skipped[f"shortened by a passage ({reason})"] += 1
+        elif self._reasons:
+            self._skipped[self._reasons[0]] += 1
+        self._reasons = []
+
+
 class Filter:
     """Reads files, and remembers what it has seen in all of them."""
 
     def __init__(self, reader: Reader, min_chars: int, dedup: str) -> None:
-        self.skipped: dict[Path, Counter[str]] = {}  # for each file that is done: what was dropped or mended
+        self.kept: dict[Path, int] = {}  # for each file that is done: its number of documents
+        self.skipped: dict[Path, Counter[str]] = {}  # and what was dropped or mended
         self._reader = reader
         self._min_chars = min_chars
         self._dedup = dedup
@@ -77,13 +113,17 @@ class Filter:
     def _file_batches(self, path: Path, is_held_out: bool) -> Iterator[Batch]:
         counts = self._reader.counts
         counts.clear()
+        tally = _Tally(counts)
         for pieces in _batched(read_pieces(self._reader, path, self._min_chars)):
             keys = [content_key(piece.text.strip().encode()) for piece in pieces]
             reasons = self._reasons_to_drop(pieces, np.array(keys, np.uint64), is_held_out)
-            counts.update(reason for reason in reasons if reason)
+            for piece, reason in zip(pieces, reasons, strict=True):
+                tally.add(piece, reason)
             kept = [not reason for reason in reasons]
             if any(kept):
                 yield Batch(path, list(compress(pieces, kept)), list(compress(keys, kept)))
+        tally.end_document()
+        self.kept[path] = tally.kept
         self.skipped[path] = counts.copy()
 
     def _reasons_to_drop(self, pieces: list[Piece], keys: np.ndarray, is_held_out: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ def load_finetuning(*arguments: Any, **options: Any) -> Data:
     examples = Examples(*arguments, **options)
     check_weights(examples.data_weights, len(examples.files), "--data")
     corpus = _read(examples)
+    if examples.rules.pools_small_entries and not examples.data_weights:
+        corpus = _with_small_entries_pooled(corpus)
     split = _hold_out(corpus, examples)
     is_mix = sum(bool(source.train) for source in corpus.sources) > 1
 
@@ -88,6 +90,7 @@ def load_finetuning(*arguments: Any, **options: Any) -> Data:
         files_fingerprint=digest(sorted(corpus.digests)),
         length=examples.length,
         answer_tokens=float(corpus.entries["targets"].mean()),
+        system=examples.system,
     )
 
 
@@ -110,6 +113,31 @@ def _read(examples: Examples) -> _Corpus:
     source_of = np.array(source_of_file)[file_of]
     in_val_file = np.array(is_val_file)[file_of]
     return _Corpus(paths, digests, tokens, entries, sources, source_of, in_val_file)
+
+
+def _with_small_entries_pooled(corpus: _Corpus) -> _Corpus:
+    """A shell makes an entry of each file in chats/*.json. Together they are what their folder would be."""
+    sizes = np.bincount(corpus.source_of, minlength=len(corpus.sources))
+    small = {}
+    for number, source in enumerate(corpus.sources):
+        if source.train and not source.validation and sizes[number] < _FEWEST_TO_HOLD_OUT:
+            small[number] = source
+    if len(small) < 2:
+        return corpus
+
+    first = min(small)
+    pool = Splits(
+        name=f"{small[first].name} and {len(small) - 1:,} more",
+        train=[path for source in small.values() for path in source.train],
+        unread=[path for source in small.values() for path in source.unread],
+    )
+    sources = [pool]
+    new_number = np.zeros(len(corpus.sources), int)  # 0 is the pool's
+    for number, source in enumerate(corpus.sources):
+        if number not in small:
+            new_number[number] = len(sources)
+            sources.append(source)
+    return replace(corpus, sources=sources, source_of=new_number[corpus.source_of])
 
 
 def _hold_out(corpus: _Corpus, examples: Examples) -> _HoldOut:

@@ -4,13 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cli import Flags, UserError, flag, flags_for, notice
 from corpus.filtering import Filter, read_pieces
-from corpus.reading.files import digest, progress
+from corpus.reading.encodings import Encodings
+from corpus.reading.files import digest
+from corpus.reading.progress import progress
 from corpus.reading.reader import Reader
+from corpus.reading.refusals import TEXT
 from corpus.reading.round_trip import RoundTrip
+from corpus.rows import DATA_VERSION
 from corpus.shards import ShardWriter, build_once, token_dtype
 from corpus.tokenizer_sample import TextSample, draw_sample
 from corpus.tokenizing import tokenized
@@ -37,8 +41,10 @@ class ShardSettings(Flags):
     """Use this tokenizer and train none: a .model file, a data folder, or what --init_from takes."""
     text_field: str | None = None
     """The field or column that holds the text, where it is not recognised."""
-    encoding: str = "utf-8"
-    """The files' encoding, such as gb18030 or utf-16."""
+    encoding: tuple[str, ...] = ("utf-8",)
+    """Such as gb18030, big5, cp1252 or utf-16: one for all the sources, or one for each."""
+    split: Literal["lines"] | None = None
+    """lines: each line of a .txt or .md file is a document."""
     min_chars: int = flag(default=1, least=0, most=10**6)
     """Drop documents with fewer characters."""
     dedup: Literal["none", "exact", "near"] = "exact"
@@ -49,28 +55,48 @@ class ShardSettings(Flags):
     """Count records that cannot be read and go on, instead of stopping at the first."""
 
 
-def prepare(
-    files: Sequence[Path], folder: Path, flags: ShardSettings, val_files: Sequence[Path] = ()
-) -> Meta:
-    """Make the data folder and return its meta. One made from the same files and flags is kept.
+class Inputs(NamedTuple):
+    files: Sequence[Path]
+    val_files: Sequence[Path] = ()  # if there are any, nothing else is held out
+    encodings: Encodings = Encodings()
 
-    If there are `val_files`, nothing else is held out.
-    """
+    def reader(self, flags: ShardSettings) -> Reader:
+        return Reader(self.encodings, **flags_for(Reader, flags))
+
+
+def revision_of(folder: Path) -> int:
+    """Of the rules that made a data folder, by which a repeated command must find the same files."""
+    if not (folder / "meta.json").exists():
+        return DATA_VERSION
+    return read_json(folder / "meta.json").get("revision", 2)  # the last that did not record it
+
+
+def prepare(
+    files: Sequence[Path],
+    folder: Path,
+    flags: ShardSettings,
+    val_files: Sequence[Path] = (),
+    encodings: Encodings | None = None,
+) -> Meta:
+    """Make the data folder and return its meta. One made from the same files and flags is kept."""
+    inputs = Inputs(files, val_files, encodings or Encodings(flags.encoding))
     brought = load_tokenizer(flags.tokenizer) if flags.tokenizer else None
     origin = flags_for(ShardSettings, flags)
     del origin["typed"], origin["workers"]  # these do not change the result
     origin["tokenizer"] = brought.fingerprint if brought else None
+    origin["encoding"] = " ".join(flags.encoding)
     origin["files"] = _stamp(files)
     origin["val_data"] = _stamp(val_files) if val_files else None
 
     def build(partial: Path) -> Meta:
-        tokenizer = brought or _train_tokenizer(files, flags)
-        meta = _write_splits(files, val_files, partial, flags, tokenizer)
+        inputs.reader(flags).refuse_absent_fields([*files, *val_files], TEXT)
+        tokenizer = brought or _train_tokenizer(inputs, flags)
+        meta = _write_splits(inputs, partial, flags, tokenizer)
         if isinstance(tokenizer, PieceTokenizer) and not brought:
             (partial / "tokenizer.model").write_bytes(tokenizer.model_bytes)
         else:  # with its chat format and settings
             tokenizer.save(partial)
-        return meta | {"recipe": origin}
+        return meta | {"recipe": origin, "revision": DATA_VERSION}
 
     built = build_once(folder, build)
     meta = read_json(folder / "meta.json", "recipe")
@@ -94,16 +120,17 @@ def _stamp(files: Sequence[Path]) -> str:
     return digest(stamps)
 
 
-def _train_tokenizer(files: Sequence[Path], flags: ShardSettings) -> Tokenizer:
-    sample = sample_text(files, flags)
+def _train_tokenizer(inputs: Inputs, flags: ShardSettings) -> Tokenizer:
+    sample = sample_text(inputs, flags)
     count = flags.vocab_size or default_vocab_size(sample.corpus_size)
     megabytes = f"{sample.size / 1e6:.2f} of {sample.corpus_size / 1e6:.2f} MB"
     notice(f"training a tokenizer of {count:,} pieces on {megabytes} of text")
     return train_tokenizer(sample.texts, count)
 
 
-def sample_text(files: Sequence[Path], flags: ShardSettings) -> TextSample:
-    reader = Reader(**flags_for(Reader, flags))
+def sample_text(inputs: Inputs, flags: ShardSettings) -> TextSample:
+    files = inputs.files
+    reader = inputs.reader(flags)
     with progress("sampling", files) as bar:
         reader.on_progress = bar.update
         texts = (piece.text for path in files for piece in read_pieces(reader, path, flags.min_chars))
@@ -120,15 +147,14 @@ def default_vocab_size(corpus_bytes: int) -> int:
     return _LARGEST_VOCABULARY
 
 
-def _write_splits(
-    files: Sequence[Path], val_files: Sequence[Path], folder: Path, flags: ShardSettings, tokenizer: Tokenizer
-) -> Meta:
+def _write_splits(inputs: Inputs, folder: Path, flags: ShardSettings, tokenizer: Tokenizer) -> Meta:
     """Hold out `val_files`, or else 1% of the documents."""
-    meta, sizes = _write_shards(files, val_files, folder, flags, tokenizer, _in_one_percent)
-    for split in (val_files, files):
-        if split and not any(meta["sources"][str(path)]["documents"] for path in split):
+    meta, sizes = _write_shards(inputs, folder, flags, tokenizer, _in_one_percent)
+    for split in (inputs.val_files, inputs.files):
+        documents = sum(meta["sources"][str(path)]["documents"] for path in split)
+        if split and not documents:
             raise _nothing_found(split, meta["skipped"])
-    if val_files or len(sizes) >= _FEW:
+    if inputs.val_files or len(sizes) >= _FEW:
         return meta
 
     # Only now is the corpus known to be small. If the 1% was a poor choice, a second pass costs little.
@@ -136,7 +162,7 @@ def _write_splits(
     if held_keys != set(filter(_in_one_percent, sizes)):
         for shard in meta["shards"]:
             (folder / shard).unlink()
-        meta, _ = _write_shards(files, (), folder, flags, tokenizer, lambda key: key in held_keys)
+        meta, _ = _write_shards(inputs, folder, flags, tokenizer, lambda key: key in held_keys)
     return meta
 
 
@@ -162,15 +188,11 @@ def _nothing_found(files: Sequence[Path], skipped: dict[str, int]) -> UserError:
 
 
 def _write_shards(
-    files: Sequence[Path],
-    val_files: Sequence[Path],
-    folder: Path,
-    flags: ShardSettings,
-    tokenizer: Tokenizer,
-    holds_out: Callable[[int], bool],
+    inputs: Inputs, folder: Path, flags: ShardSettings, tokenizer: Tokenizer, holds_out: Callable[[int], bool]
 ) -> tuple[Meta, Counter[int]]:
     """Returns the meta, and the first documents' lengths by key. `holds_out` serves without `val_files`."""
-    reader = Reader(**flags_for(Reader, flags))
+    files, val_files, _ = inputs
+    reader = inputs.reader(flags)
     if flags.tokenizer:  # one that we train loses nothing
         reader.round_trip = RoundTrip(tokenizer)
     documents = Filter(reader, flags.min_chars, flags.dedup)
@@ -187,13 +209,13 @@ def _write_shards(
             is_held_out = batch.path in val_paths if val_paths else holds_out(key)
             writer = validation if is_held_out else train
             tokens = writer.add((name, piece.document), ids)
-            source["documents"] += 1
             source["tokens"] += tokens
             source["characters"] += len(piece.text)
             if len(sizes) < _FEW:
                 sizes[key] += tokens
 
     for path, source in sources.items():
+        source["documents"] = documents.kept[path]
         source["skipped"] = documents.skipped[path]
     totals = {tally: sum(source[tally] for source in sources.values()) for tally in _TALLIES}
     meta = {

@@ -7,8 +7,8 @@ import numpy as np
 
 IGNORE = -1  # the target of a position that is not trained on
 # Of the rules by which files become rows. A run records it, and passes it to the loaders when it resumes.
-# Version 1 knows nothing of splits, markers, tool lists or lost text, and packs all of --data as one source.
-DATA_VERSION = 2
+# corpus/revisions.py says how they differ.
+DATA_VERSION = 3
 
 
 class Row(NamedTuple):
@@ -39,6 +39,7 @@ class Data:
     is_assumed: bool = False  # none was read: a dry run plans for a made-up row, repeated
     length: int = 0  # of the sequences, in fine-tuning, where the loader may choose it
     answer_tokens: float = 1.0  # the mean, in fine-tuning
+    system: str | None = None  # the system prompt, if every conversation has the same one
 
 
 @dataclass(frozen=True)

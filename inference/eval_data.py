@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from itertools import filterfalse, islice
@@ -14,18 +15,22 @@ from corpus.reading import record_shapes as shapes
 from corpus.reading.containers import container
 from corpus.reading.conversations import to_messages, user_turns
 from corpus.reading.files import find_files
+from corpus.reading.parsing import MisnamedJson
 from corpus.reading.reader import Reader
 from corpus.reading.records import BadRecord, Fields, UnknownShape, undecodable
+from corpus.reading.refusals import CHAT, TEXT, Layout, Names
 from corpus.reading.round_trip import RoundTrip
-from corpus.reading.tables import Header
+from corpus.reading.tables import Header, NoHeader
 from corpus.reading.text_files import open_text
 from inference.questions import LAYOUT, holds_questions, read_questions
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
 
 _PROMPT_FIELDS = ["prompt", "question", "query", "instruction", "input", "text", "问题"]
-# Text that opens with a JSON object, or has a line that ends in an answer's letter.
-_RECORDS = r'\A[\s\[]*\{\s*"[^"\n]*"\s*:|(?m:(^(?i:answer|答案)\s*[:：]\s*|[,;\t])[A-D]$)'
+_ANSWER_LETTER = re.compile(r"(?m)(^(?i:answer|答案)\s*[:：]\s*|[,;\t])[A-D]$")  # at the end of a line
+_PROMPTS = Layout(
+    '{"prompt": "..."}', ("prompt_field",), [{name} for name in _PROMPT_FIELDS] + shapes.CHAT_HEADERS
+)
 
 
 class EvalFile(NamedTuple):
@@ -63,23 +68,24 @@ def spelled_by(tokenizer: Tokenizer, file: EvalFile) -> EvalFile:
 
 
 def _kind(reader: Reader, path: Path) -> str:
-    """By the flags, and else by the names of the first records' fields."""
-    if reader.text_field:
+    """By the flags, if the file has the fields that they name, and else by the first records' fields."""
+    if container(path) == "text":
+        if not reader.text_field:
+            _refuse_questions_as_text(reader, path)
         return "text"
+    if reader.has_named_fields(path, TEXT):
+        return "text"
+    has_named_fields = reader.has_named_fields(path, CHAT)
+    if has_named_fields and reader.answer_field:
+        return "chat"
     with suppress(UserError):
-        if not reader.answer_field and next(reader.conversations(path, pairs=True), None):
+        if next(reader.conversations(path, pairs=True), None):
             return "pair"
-    if reader.prompt_field or reader.answer_field:
+    if has_named_fields:
         return "chat"
     if holds_questions(reader, path):
         return "choice"
-    remedy = f"Name its fields with --text_field, or with --prompt_field and --answer_field. {LAYOUT}"
-    records = reader.records(path, Header(shapes.TEXT_HEADERS, remedy))
-    is_text = container(path) == "text"
-    for _, fields in islice(records, 1 if is_text else 50):
-        if is_text and re.search(_RECORDS, fields["text"]):
-            advice = "Rename it to .jsonl or .csv, or score it as prose with --text_field text"
-            raise UserError(f"{path}: looks like JSON Lines or questions, not prose. {advice}. {LAYOUT}.")
+    for fields in _first_records(reader, path):
         with suppress(BadRecord):
             if "text" not in fields and to_messages(shapes.instances(fields)[0]):
                 return "chat"
@@ -90,23 +96,33 @@ def _kind(reader: Reader, path: Path) -> str:
     return "text"
 
 
+def _first_records(reader: Reader, path: Path) -> list[Fields]:
+    try:
+        records = reader.records(path, Header(shapes.TEXT_HEADERS))
+        return [fields for _, fields in islice(records, 50)]
+    except NoHeader as error:
+        flags = "Name its columns with --text_field, or with --prompt_field and --answer_field"
+        raise UserError(f"{error.cause}. {flags}. {LAYOUT}.\n{TEXT.advice}") from None
+
+
+def _refuse_questions_as_text(reader: Reader, path: Path) -> None:
+    try:
+        first = next(reader.records(path, Header([])), None)
+    except MisnamedJson as error:
+        raise UserError(f"{error} {LAYOUT}.") from None
+    if first and _ANSWER_LETTER.search(first[1]["text"]):
+        advice = "If it is a table, rename it to .csv. To score it as prose, pass --text_field text"
+        raise UserError(f"{path}: looks like questions, not prose. {advice}. {LAYOUT}.")
+
+
 def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     """Each line of a text file, and each record's prompt as training builds it; of a chat, the first."""
-    name = reader.prompt_field
-    headers = [{name}] if name else [{field} for field in _PROMPT_FIELDS] + shapes.CHAT_HEADERS
     prompts = []
     for path in find_files([source]):
-        records = list(reader.records(path, Header(headers, "Name its field with --prompt_field")))
-        if container(path) == "text":  # known to be sound by now, but its records are not whole lines
-            with path.open("rb", buffering=0) as file:
-                lines = filterfalse(undecodable, open_text(path, file, reader.encoding))
-                prompts += [[Message("user", line.strip())] for line in lines]
-            continue
-        for place, fields in records:
-            try:
-                prompts.append(_prompt(fields, name))
-            except BadRecord as error:
-                reader.reject(place, error)
+        if container(path) == "text":
+            prompts += _prompt_lines(reader, path)
+        else:
+            prompts += [turns for _, turns in reader.read(path, _PROMPTS, _prompt)]
     for line in reader.summary():
         notice(f"{source}: {line}")
     prompts = [turns for turns in prompts if turns and turns[-1].content.strip()]
@@ -115,16 +131,38 @@ def read_prompts(reader: Reader, source: Path) -> list[list[Message]]:
     return prompts
 
 
-def _prompt(fields: Fields, name: str | None) -> list[Message]:
-    try:
-        turns = to_messages(fields, name)
-    except UnknownShape:  # it has no answer, or is only text
-        blank = {"output": ""} | ({"user": fields["text"]} if "text" in fields else {})
-        turns = to_messages(Fields(blank | fields), name)
+def _prompt_lines(reader: Reader, path: Path) -> list[list[Message]]:
+    """Whole lines, as they stand. A reader's pieces are not that, so it only checks the file."""
+    for _ in reader.records(path, Header([])):
+        pass
+    with path.open("rb", buffering=0) as file:
+        lines = filterfalse(undecodable, open_text(path, file, reader.encodings.of(path)))
+        return [[Message("user", line.strip())] for line in lines]
+
+
+def _prompt(reader: Reader, record: Fields, names: Names) -> Iterator[list[Message]]:
+    turns = _turns_with_or_without_answer(record, names.get("prompt_field"))
     asked = user_turns(turns)
-    if not asked:
-        return []
-    has_prompt_field = any(map(fields.get, [*_PROMPT_FIELDS, "history"]))
-    # The turns before a prompt are its context. A whole chat is asked from its start.
-    last = asked[-1] if has_prompt_field else asked[0]
-    return turns[: last + 1]
+    has_prompt_field = any(map(record.get, [*_PROMPT_FIELDS, "history"]))
+    if asked:  # the turns before a prompt are its context, and a whole chat is asked from its start
+        last = asked[-1] if has_prompt_field else asked[0]
+        yield turns[: last + 1]
+
+
+def _turns_with_or_without_answer(record: Fields, name: str | None) -> list[Message]:
+    try:
+        return to_messages(record, name)
+    except UnknownShape:  # it has no answer, or is only text
+        found = record.found()
+    stand_ins = {"output": ""}
+    if "text" in record:
+        stand_ins["user"] = record["text"]
+    added = stand_ins.keys() - record.keys()
+    record.update(stand_ins | record)
+    try:
+        return to_messages(record, name)
+    except UnknownShape:
+        raise UnknownShape("no field is known as a prompt", found) from None
+    finally:  # so that no message names a field that the file does not have
+        for field in added:
+            del record[field]

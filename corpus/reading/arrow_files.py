@@ -1,5 +1,6 @@
 """Parquet, and the Arrow files of Hugging Face's `datasets`."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -11,14 +12,21 @@ _ROWS = 64  # turned into Python's objects at once
 
 
 def parse_arrow(path: Path, file: IO[bytes]) -> Parsed:
-    batches = _parquet_batches(file) if container(path) == "parquet" else _arrow_batches(file)
-    number = 0
-    for batch in batches:
-        batch.validate(full=True)  # pyarrow trusts a file's offsets, and a wrong one crashes the process
-        for start in range(0, len(batch), _ROWS):
-            for value in _values(batch.slice(start, _ROWS)):
-                number += 1
-                yield Location(path, record=number), value
+    """`file` is only moved along, to tell how far the reading is."""
+    import pyarrow  # slow to import, so only where it is needed
+
+    # pyarrow opens the file itself. Given Python's, its threads call into the interpreter,
+    # and one that does so while Python exits aborts the process.
+    with pyarrow.OSFile(os.fsencode(path)) as native:
+        batches = _parquet_batches(native) if container(path) == "parquet" else _arrow_batches(native)
+        number = 0
+        for batch in batches:
+            batch.validate(full=True)  # pyarrow trusts a file's offsets, and a wrong one crashes the process
+            file.seek(native.tell())
+            for start in range(0, len(batch), _ROWS):
+                for value in _values(batch.slice(start, _ROWS)):
+                    number += 1
+                    yield Location(path, record=number), value
 
 
 def _values(rows: Any) -> Iterator[Any]:
@@ -32,7 +40,7 @@ def _values(rows: Any) -> Iterator[Any]:
 
 
 def _parquet_batches(file: Any) -> Iterator[Any]:
-    import pyarrow.parquet  # slow to import, so only where it is needed
+    import pyarrow.parquet
 
     table = pyarrow.parquet.ParquetFile(
         file, buffer_size=1 << 20, page_checksum_verification=True, pre_buffer=False

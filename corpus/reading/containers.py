@@ -1,5 +1,7 @@
-"""The format that a file's name promises."""
+"""The format that a file's name promises, and JSON that has another name."""
 
+import json
+import re
 from pathlib import Path
 
 CONTAINERS = {
@@ -16,6 +18,10 @@ CONTAINERS = {
     ".xlsx": "xlsx",
 }
 TEXT_CONTAINERS = ("text", "json", "table")  # these have an encoding. The others also compress themselves
+SNIFFED = 4096  # characters at a file's start that tell whether it is JSON
+RENAME_JSON = "holds JSON, which its name does not say. Rename it, and any like it, to end in .jsonl"
+# An object's first name, or an array's first string.
+_JSON_OPENING = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|(?:\s*\[)+\s*"(?:[^"\\\n]|\\.)*"\s*[,\]]')
 
 
 def extension(path: Path) -> str:
@@ -31,3 +37,16 @@ def container(path: Path) -> str | None:
     if is_compressed and kind not in TEXT_CONTAINERS:
         return None
     return kind
+
+
+def looks_like_json(start: str) -> bool:
+    """A page that opens with a piece of JSON, and goes on in prose, does not."""
+    if not _JSON_OPENING.match(start):
+        return False
+    start = start.lstrip()
+    try:
+        _, end = json.JSONDecoder(strict=False).raw_decode(start)
+    except (ValueError, RecursionError):  # the first value goes on past `start`
+        return True
+    following = start[end:].lstrip()
+    return not following or following[0] in "{[,"

@@ -6,11 +6,23 @@ from typing import Any
 
 from corpus.reading import record_shapes as shapes
 from corpus.reading.records import BadRecord, Fields, UnknownShape, as_list, as_text, filled, joined, unfolded
-from corpus.reading.turns import UNSEEN, as_context, is_turn, read_turn, role_of, split_transcript, with_marks
+from corpus.reading.turns import (
+    UNSEEN,
+    as_context,
+    is_turn,
+    read_turn,
+    role_of,
+    speaker_of,
+    split_transcript,
+    with_marks,
+)
+from corpus.revisions import LATEST, Rules
 from tokenizer.chat_format import Message
 
 
-def to_messages(record: Fields, prompt: str | None = None, answer: str | None = None) -> list[Message]:
+def to_messages(
+    record: Fields, prompt: str | None = None, answer: str | None = None, rules: Rules = LATEST
+) -> list[Message]:
     """A record's turns as they stand, with any role. `corpus.reading.cleaning` makes them fit to train on.
 
     `prompt` and `answer` name the fields to read, where those are not left to be recognised.
@@ -18,19 +30,25 @@ def to_messages(record: Fields, prompt: str | None = None, answer: str | None = 
     for name in (prompt, answer):
         if name and name not in record:
             raise UnknownShape(f"no field {name!r}", record.found())
+    # Beside fields that the user has named, a history in words is one more field that is not used.
+    ignores_history = rules.mixes_layouts and (prompt or answer) and _is_prose(record.get("history"))
     answer = answer or shapes.chosen_field(record)
     shape = shapes.named_shape(record, prompt, answer) if prompt or answer else shapes.chat_shape(record)
     if not shape:
+        if name := _list_of_answers(record):
+            raise _alternatives(name)
         raise UnknownShape("not a known kind of conversation", record.found())
+    if rules.refuses_misreads:
+        _refuse_misread(record, shape)
 
     preference = answer in shapes.PREFERENCE_FIELDS
     if len(shape) == 1:
-        messages = _turns(record, record[shape[0]], exchanges=shape != ("data",))
+        messages = _turns(record, record[shape[0]], shape[0], exchanges=shape != ("data",))
     else:
         messages = _exchange(record, *shape, prompt_is_named=bool(prompt), preference=preference)
-    if "history" not in shape:
-        messages = _turns(record, record["history"]) + messages
-    if system := as_text(record["system"] or record["system_prompt"]):
+    if "history" not in shape and not ignores_history:
+        messages = _turns(record, record["history"], "history") + messages
+    if system := record.text("system" if record["system"] else "system_prompt"):
         messages.insert(0, Message("system", system))
     if preference:
         messages = _last_answer_only(messages)
@@ -39,19 +57,57 @@ def to_messages(record: Fields, prompt: str | None = None, answer: str | None = 
     return with_marks(record, messages)
 
 
-def to_pair(record: Fields, prompt_field: str | None) -> Iterator[list[Message]]:
+def to_pair(record: Fields, prompt_field: str | None, rules: Rules = LATEST) -> Iterator[list[Message]]:
     """A preference record's chosen conversation, and then its rejected one."""
     chosen = shapes.chosen_field(record)
     rejected = shapes.PREFERENCES[chosen] if chosen else record.first(*shapes.REJECTED_ANSWERS)
     if not rejected:
-        name = record.first(*shapes.ANSWERS, "answers", "responses", "completions")
-        answers = unfolded(record.get(name))
-        if isinstance(answers, list) and len(answers) > 1:
+        if name := _list_of_answers(record):
+            cause = "several answers in one list, and no name says which is better"
             remedy = "Put the better answer in a field named chosen, and the worse in one named rejected"
-            raise BadRecord("several answers in one list, and no name says which is better", remedy=remedy)
+            raise BadRecord(cause, f"in {name!r}", remedy)
         raise UnknownShape("not a preference pair", record.found())
     for answer in (chosen, rejected):
-        yield _last_answer_only(to_messages(record, prompt_field, answer))
+        yield _last_answer_only(to_messages(record, prompt_field, answer, rules))
+
+
+def _is_prose(value: Any) -> bool:
+    return isinstance(value, str) and not value.lstrip().startswith("[")
+
+
+def _list_of_answers(record: Fields) -> str:
+    """The field that holds several answers, if there is one."""
+    name = record.first(*shapes.ANSWER_LISTS)
+    answers = unfolded(record.get(name))
+    return name if isinstance(answers, list) and len(answers) > 1 else ""
+
+
+def _alternatives(field: str) -> BadRecord:
+    return BadRecord("a list of alternative replies", f"in {field!r}", "Keep one reply to each prompt")
+
+
+def _refuse_misread(record: Fields, shape: tuple[str, ...]) -> None:
+    """Lists that could be read, but whose items do not follow one another."""
+    name = shape[-1]
+    items = unfolded(record.get(name))
+    if not isinstance(items, list) or len(items) < 2:
+        return
+    if all(is_turn(item) and speaker_of(Fields(item)) == "assistant" for item in items):
+        raise _alternatives(name)
+    is_whole_conversation = len(shape) == 1
+    if is_whole_conversation and name not in shapes.EXCHANGE_LISTS and all(map(_could_be_a_record, items)):
+        raise BadRecord(
+            "a list of exchanges that may be unrelated",
+            f"in {name!r}",
+            "Make each a record or, if they are one chat, rename the field to conversation",
+        )
+
+
+def _could_be_a_record(item: Any) -> bool:
+    """A prompt with its answer, under other names than the "human" of Firefly's conversations."""
+    if isinstance(item, dict):
+        return not is_turn(item) and "human" not in Fields(item) and bool(shapes.chat_shape(Fields(item)))
+    return isinstance(item, list | tuple)
 
 
 def _last_answer_only(messages: list[Message]) -> list[Message]:
@@ -90,12 +146,12 @@ def _exchange(
 
     value = record[prompt]
     if prompt_is_turns:
-        before = _turns(record, prompt_turns or value)
+        before = _turns(record, prompt_turns or value, prompt)
         if prompt in shapes.LISTS and before and before[-1].role == "assistant":
             before.pop()  # the record's own last answer, whose place `reply` takes
         return as_context(before) + reply
 
-    text = as_text(value) if prompt_is_named else _prompt_text(record, prompt, answer)
+    text = record.text(prompt) if prompt_is_named else _prompt_text(record, prompt, answer)
     transcript = split_transcript(text)
     if transcript[-1:] != [("assistant", "")]:  # a transcript ends in "Assistant:"
         return [Message("user", text), *reply]
@@ -107,9 +163,9 @@ def _exchange(
 
 def _reply(record: Fields, answer: str, parse_text: bool, preference: bool) -> list[Message]:
     """The answer's field holds turns, a preference's whole transcript, or else the answer's text."""
-    if turns := _turns(record, _listed_turns(record, record[answer], parse_text)):
+    if turns := _turns(record, _listed_turns(record, record[answer], parse_text), answer):
         return turns
-    text = as_text(record[answer])
+    text = record.text(answer)
     if preference and (transcript := split_transcript(text)):
         return transcript
     return [Message("assistant", text)]
@@ -129,8 +185,8 @@ def _listed_turns(record: Fields, value: Any, parse_text: bool) -> list[Any]:
 def _prompt_text(record: Fields, prompt: str, answer: str) -> str:
     """An instruction, a question or a passage beside the prompt joins it: the answer may rest on it."""
     passage_fields = [name for name in ("context", "input", "输入") if name != answer]
-    passage = joined(*(record[name] for name in passage_fields))
-    asked = "" if prompt in passage_fields else record[prompt]
+    passage = joined(*map(record.text, passage_fields))
+    asked = "" if prompt in passage_fields else record.text(prompt)
     asked_so_far = joined(asked, passage)
 
     def beside(*names: str) -> str:
@@ -148,9 +204,9 @@ def _prompt_text(record: Fields, prompt: str, answer: str) -> str:
     return joined(instruction, asked, question, passage)
 
 
-def _turns(record: Fields, value: Any, exchanges: bool = True) -> list[Message]:
+def _turns(record: Fields, value: Any, field: str, exchanges: bool = True) -> list[Message]:
     """Chat shapes differ in their items, whatever the outer field is called."""
-    items = as_list(value)
+    items = as_list(value, field)
     if all(isinstance(item, str) for item in items):
         if all(item[:2] in ("问：", "答：", "问:", "答:") for item in items):  # HuatuoGPT
             return [Message(role_of(item[0]), as_text(item[2:])) for item in items]
@@ -160,7 +216,7 @@ def _turns(record: Fields, value: Any, exchanges: bool = True) -> list[Message]:
     for item in items:
         if isinstance(item, list | tuple) and len(item) == 2:
             item = {"human": item[0], "assistant": item[1]}
-        turn = record.open(item)
+        turn = record.open(item, field)
         if filled(turn.get("tool_calls")) or filled(turn.get("function_call")):
             messages.append(UNSEEN)
         elif is_turn(turn):
@@ -168,7 +224,8 @@ def _turns(record: Fields, value: Any, exchanges: bool = True) -> list[Message]:
         elif _is_exchange(turn, any_names=exchanges):
             messages += to_messages(turn)
         else:
-            raise BadRecord("not a known kind of turn", turn.found(), "Give each turn a role and a content")
+            detail = f"in {field!r}, {turn.found()}"
+            raise BadRecord("not a known kind of turn", detail, "Give each turn a role and a content")
     return messages
 
 

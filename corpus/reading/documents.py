@@ -2,16 +2,15 @@
 
 from corpus.reading import record_shapes as shapes
 from corpus.reading.conversations import to_messages
-from corpus.reading.records import Fields, UnknownShape, as_text, joined
+from corpus.reading.records import Fields, UnknownShape, joined
 
 
 def to_texts(record: Fields, text_field: str | None) -> list[str]:
     """The text of a record's one document or, if it is a conversation, of each turn."""
     if text_field:
-        if text_field not in record:
-            raise UnknownShape(f"no field {text_field!r}", record.found())
         value = record[text_field]
-        return [joined(*value) if isinstance(value, list) else as_text(value)]
+        lines = value if isinstance(value, list) else [value]
+        return [joined(*lines, field=text_field)]
 
     readers = [read for names, read in shapes.TEXT_SHAPES if names <= record.keys()]
     if _is_conversation(record, has_text_shape=bool(readers)):
@@ -20,7 +19,7 @@ def to_texts(record: Fields, text_field: str | None) -> list[str]:
         texts = {read(record) for read in readers}
     else:
         names = [name for name in shapes.CHINESE_TEXT if name in record]
-        texts = {joined(record["标题"], record[name]) for name in names}
+        texts = {joined(record.text("标题"), record.text(name)) for name in names}
     if not texts or len(texts - {""}) > 1:
         raise UnknownShape("the text field is unclear", record.found())
     return [max(texts)]  # the one that is not empty

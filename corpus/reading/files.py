@@ -4,22 +4,22 @@ import glob
 import hashlib
 import os
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 from cli import UserError, notice
-from corpus.reading.containers import CONTAINERS, container
-from corpus.revisions import rules_of
+from corpus.reading.containers import CONTAINERS, RENAME_JSON, SNIFFED, container, extension, looks_like_json
+from corpus.revisions import LATEST, Rules, rules_of
 from corpus.rows import DATA_VERSION
 
-# The words that Hugging Face's `datasets` knows, as in wiki.test.txt and dev-00000.parquet.
+# The words that Hugging Face's `datasets` knows, as in wiki.test.csv and dev-00000.parquet.
 _WORDS = "(?P<train>train(ing)?)|(?P<validation>val(id|idation)?|dev)|(?P<test>test(ing)?|eval(uation)?)"
 _SPLIT = re.compile(rf"(?i)(?<![^-._\d])(?:{_WORDS})(?![^-._\d])")
+_TOPICS = ("training", "testing", "evaluation")  # among text files, these name a subject and not a split
+_NUMBERING = re.compile(r"(?:[-._]of)?[-._]?\d+")  # of a shard
 _CARD = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)[-._]")
 
 
@@ -30,26 +30,48 @@ def _is_bookkeeping(path: Path) -> bool:
     return path.name == "dataset_dict.json" or path.match("~$*.xlsx")
 
 
-def find_files(sources: Sequence[str | Path], plain_text: bool = True) -> list[Path]:
+def find_files(sources: Sequence[str | Path], plain_text: bool = True, rules: Rules = LATEST) -> list[Path]:
     """Expand files, folders and globs: in the order given, sorted within each, and no file twice."""
-    kinds = set(CONTAINERS.values()) if plain_text else set(CONTAINERS.values()) - {"text"}
+    kinds = set(CONTAINERS.values())
+    if not plain_text:
+        kinds.remove("text")
     found: list[Path] = []
-    for source in map(os.path.expanduser, sources):
-        # Tried as a name first, since real names hold brackets too.
-        matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
-        if not matches:
-            raise UserError(f"{source}: no such file or folder, and no file matches it as a pattern.")
-        walked = [item for match in sorted(matches) for item in _walk(Path(match))]
+    for source in sources:
+        walked = expand(source)
         files = [path for path, kind in walked if kind in kinds]
         passed_over = [path for path, kind in walked if kind not in kinds]
+        if rules.refuses_misreads:
+            # Beside files that are read, a notebook or a lock file is not meant as data.
+            suspects = [path for path in passed_over if not files or extension(path) in ("", ".txt")]
+            _refuse_misnamed_json(suspects)
         if not files:
             extensions = ", ".join(ending for ending, kind in CONTAINERS.items() if kind in kinds)
-            formats = f"{extensions}, and the text formats also as .gz or .zst"
+            formats = f"{extensions}, and the text formats also as .gz or .zst. JSON Lines must end in .jsonl"
             raise UserError(f"{source}: no file in a format that is read here. Those are {formats}.")
         if passed_over:
             notice(f"passed over {len(passed_over)} (hidden, or not data read here): {_listed(passed_over)}")
         found += files
     return distinct(found)
+
+
+def expand(source: str | Path) -> list[tuple[Path, str | None]]:
+    """All that a file, folder or glob names, each with its container, or with None if it is not data."""
+    pattern = os.path.expanduser(source)
+    if os.path.exists(pattern):  # tried as a name first, since real names hold brackets too
+        return list(_walk(Path(pattern)))
+    matches = sorted(glob.glob(pattern, recursive=True))
+    if not matches:
+        raise UserError(f"{pattern}: no such file or folder, and no file matches it as a pattern.")
+    return [item for match in matches for item in _walk(Path(match))]
+
+
+def _refuse_misnamed_json(paths: list[Path]) -> None:
+    for path in paths:
+        if path.name.startswith(".") or not path.is_file():
+            continue
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            if extension(path) not in (".json", ".ipynb") and looks_like_json(file.read(SNIFFED)):
+                raise UserError(f"{path}: {RENAME_JSON}.")
 
 
 def distinct(files: Iterable[Path], but: Container[Path] = ()) -> list[Path]:
@@ -89,57 +111,93 @@ class _SplitName(NamedTuple):
     """A file or folder that is named as a split."""
 
     folder: Path  # which it lies in
-    prefix: str  # what comes before the split's word, such as "wiki."
+    is_prose: bool  # whether it holds text files, and not records
+    label: str  # what else its name says, such as "wiki."
     split: str  # train, validation or test
 
 
-def _split_names(path: Path) -> Iterator[_SplitName]:
+def _split_names(path: Path, rules: Rules) -> Iterator[_SplitName]:
     """Of the file itself, and then of each folder above it."""
+    is_prose = rules.spares_notes and container(path) == "text"
     for part in (path, *path.parents):
-        if found := _SPLIT.search(part.name):
-            prefix = part.name[: found.start()].lower()
-            yield _SplitName(part.parent, prefix, str(found.lastgroup))
+        found = _SPLIT.search(part.name)
+        if not found:
+            continue
+        label = part.name[: found.start()].lower()
+        if is_prose:  # a folder of notes may use any of those words, so the whole name counts
+            is_page = part == path and extension(path) != ".txt"
+            if is_page or found[0].lower() in _TOPICS:
+                continue
+            after = part.name[found.end() :].lower().partition(".txt")[0]
+            label += _NUMBERING.sub("", after)
+        yield _SplitName(part.parent, is_prose, label, str(found.lastgroup))
 
 
-def tell_splits(name: str, files: list[Path]) -> Splits:
+def _belongs(name: _SplitName, train_labels: set[str]) -> bool:
+    """Whether `name` is another split of a training split beside it. blood_test is not of how_to_train."""
+    if name.split == "train" or not train_labels:
+        return False
+    if name.is_prose:
+        return name.label in train_labels
+    return not name.label or name.label in train_labels or "" in train_labels
+
+
+def tell_splits(name: str, files: list[Path], rules: Rules = LATEST) -> Splits:
     """Beside a training split, a data set's other splits and its card are not to be trained on."""
-    names = {path: list(_split_names(path)) for path in files}
-    train_prefixes: dict[Path, set[str]] = defaultdict(set)  # by folder
-    for path in files:
-        for folder, prefix, split in names[path]:
-            if split == "train":
-                train_prefixes[folder].add(prefix)
-    card_folders = {above for folder in train_prefixes for above in (folder, *folder.parents)}
+    names = {path: list(_split_names(path, rules)) for path in files}
+    trains = {found for each in names.values() for found in each if found.split == "train"}
+    train_labels: dict[tuple[Path, bool], set[str]] = defaultdict(set)
+    for train in trains:
+        train_labels[train.folder, train.is_prose].add(train.label)
 
-    def split_of(path: Path) -> str:
-        if _CARD.match(path.name) and path.parent in card_folders:
-            return "test"
-        for folder, prefix, split in names[path]:
-            beside = train_prefixes.get(folder, set())
-            # blood_test.csv does not belong to how_to_train.csv.
-            same_set = not prefix or prefix in beside or "" in beside
-            if split != "train" and beside and same_set:
-                return split
-        return "train"
-
-    found: dict[str, list[Path]] = defaultdict(list)
+    # The folders of data sets. A lone train-times.txt does not make one.
+    data_sets = {train.folder for train in trains if not (train.is_prose and train.label)}
+    split_of = dict.fromkeys(files, "train")
     for path in files:
-        found[split_of(path)].append(path)
-    return Splits(name, found["train"], found["validation"], unread=found["test"])
+        for found in names[path]:
+            if _belongs(found, train_labels[found.folder, found.is_prose]):
+                split_of[path] = found.split
+                data_sets.add(found.folder)
+                break
+
+    card_folders = {above for folder in data_sets for above in (folder, *folder.parents)}
+    by_split: dict[str, list[Path]] = defaultdict(list)
+    for path, split in split_of.items():
+        is_card = _CARD.match(path.name) and path.parent in card_folders
+        by_split["test" if is_card else split].append(path)
+    return Splits(name, by_split["train"], by_split["validation"], unread=by_split["test"])
+
+
+def _refuse_lopsided(splits: Splits) -> None:
+    """No data set validates on more than it trains on, so those names mean something else."""
+    if splits.validation and _bytes(splits.validation) > _bytes(splits.train):
+        raise UserError(
+            f"{splits.name}: by their names, these files would be held out for validation, but they are "
+            f"larger than all that is left to train on: {_listed(splits.validation)}. To train on them, "
+            "rename them or their folder. To hold them out, name them with --val_data."
+        )
+
+
+def _bytes(files: Sequence[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
 
 
 def find_splits(
     sources: Sequence[Any], val_sources: Sequence[Any], plain_text: bool, version: int = DATA_VERSION
 ) -> list[Splits]:
     """Those of each source, and last the files of `val_sources`, which may lie in a folder of the first."""
-    if rules_of(version).separates_entries:
-        found = [tell_splits(str(source), find_files([source], plain_text)) for source in sources]
+    rules = rules_of(version)
+    if rules.separates_entries:
+        found = [tell_splits(str(one), find_files([one], plain_text, rules), rules) for one in sources]
     else:
-        found = [Splits(_one_name(sources), find_files(sources, plain_text))]
+        found = [Splits(_one_name(sources), find_files(sources, plain_text, rules))]
     if not val_sources:
+        if rules.refuses_misreads:
+            for splits in found:
+                _refuse_lopsided(splits)
         return found
 
-    val_files = find_files(val_sources, plain_text)
+    val_files = find_files(val_sources, plain_text, rules)
     held = resolved(val_files)
     remaining = []
     for name, train, validation, unread in found:
@@ -160,10 +218,11 @@ def files_to_score(source: str) -> list[Path]:
     splits = tell_splits(source, files)
     data_sets = set()  # the folders that hold other splits
     for path in (*splits.validation, *splits.unread):
-        data_sets |= {name.folder for name in _split_names(path) if name.split != "train"}
+        data_sets |= {name.folder for name in _split_names(path, LATEST) if name.split != "train"}
     unfit = [path for path in splits.unread if _CARD.match(path.name)]
     for path in splits.train:
-        if any(name.split == "train" and name.folder in data_sets for name in _split_names(path)):
+        names = _split_names(path, LATEST)
+        if any(name.split == "train" and name.folder in data_sets for name in names):
             unfit.append(path)
     if unfit:
         notice(f"passed over the training split or the card of {source}: {_listed(unfit)}")
@@ -186,7 +245,6 @@ def _listed(paths: Sequence[Path]) -> str:
 
 
 def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str | None]]:
-    """What lies under `path`, each with its container, or with None if it is hidden or is not data."""
     if ancestors and path.name.startswith("."):
         yield path, None
     elif path.is_dir() and path.resolve() not in ancestors:  # a link may lead back up
@@ -196,20 +254,3 @@ def _walk(path: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[tuple[Path, 
         yield path, container(path)
     else:
         yield path, None
-
-
-class _Lines(tqdm):
-    """For a log file, where a bar that redraws itself would be noise."""
-
-    @staticmethod
-    def status_printer(file: Any) -> Callable[[str], None]:
-        return lambda line: notice(line) if line else None
-
-
-def progress(label: str, files: Sequence[Path]) -> tqdm:
-    total = sum(path.stat().st_size for path in files)
-    options = {"desc": label, "total": total, "leave": False, "smoothing": 0}
-    options |= {"unit": "B", "unit_scale": True}
-    if sys.stderr.isatty():
-        return tqdm(**options)
-    return _Lines(**options, ncols=0, mininterval=10, maxinterval=60, delay=10)

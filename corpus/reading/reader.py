@@ -1,22 +1,25 @@
 """The one reader behind every script: records with their place, and documents and conversations on top."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Literal
 
-from cli import UserError, shell_line
+from cli import UserError
 from corpus.reading import record_shapes as shapes
-from corpus.reading.arrow_files import parse_arrow
 from corpus.reading.cleaning import ROLES, clean
-from corpus.reading.containers import TEXT_CONTAINERS, container
+from corpus.reading.containers import container
 from corpus.reading.conversations import to_messages, to_pair
 from corpus.reading.documents import to_texts
+from corpus.reading.encodings import Encodings
 from corpus.reading.files import refuse_lfs_pointer
-from corpus.reading.json_files import parse_json
 from corpus.reading.markers import MARKER, split_documents, without_markers
+from corpus.reading.parsing import parse_file
+from corpus.reading.placeholders import refuse_placeholders
 from corpus.reading.records import (
     WRONG_ENCODING,
     BadRecord,
@@ -28,9 +31,10 @@ from corpus.reading.records import (
     joined,
     unfolded,
 )
+from corpus.reading.refusals import CHAT, PAIR, TEXT, Layout, Names, RefusedRecord, remedy_for
 from corpus.reading.round_trip import RoundTrip
-from corpus.reading.tables import Header, parse_table, parse_workbook
-from corpus.reading.text_files import Continuation, open_text, parse_text, pieces
+from corpus.reading.tables import Header, NoHeader
+from corpus.reading.text_files import Continuation, pieces
 from corpus.reading.turns import with_tools
 from corpus.revisions import rules_of
 from corpus.rows import DATA_VERSION
@@ -38,64 +42,60 @@ from tokenizer.chat_format import Message
 
 _MAX_DOCUMENT = 1_000_000  # characters; a tokenizer needs some hundred bytes for each
 _MOST_NAMES = 100  # of unused fields or unknown roles that are told apart
-_Read = Callable[[Fields], Iterator[Any]]  # makes documents, or conversations, of a record
+_LOOK_AHEAD = 1000  # records at a file's start, in which a named field or a good record is looked for
+# Makes documents, or conversations, of a record. It takes the reader, so that a spare one can try things out.
+_Read = Callable[["Reader", Fields, Names], Iterator[Any]]
 
 
 @dataclass
 class Reader:
-    encoding: str = "utf-8"
+    """A field without a comment is the flag of that name."""
+
+    encodings: Encodings = Encodings()  # what --encoding says of each file
     skip_bad_records: bool = False
     text_field: str | None = None
     prompt_field: str | None = None
     answer_field: str | None = None
-    version: int = DATA_VERSION
+    split: Literal["lines"] | None = None
+    version: int = DATA_VERSION  # the run's
     round_trip: RoundTrip | None = None  # drops or refuses text that its tokenizer loses
 
     def __post_init__(self) -> None:
-        self.text_field = field_name(self.text_field or "")
-        self.prompt_field = field_name(self.prompt_field or "")
-        self.answer_field = field_name(self.answer_field or "")
-        self._rules = rules_of(self.version)
         self.on_progress: Callable[[int], object] = lambda size: None  # told of each run of bytes read
         self.counts: Counter[str] = Counter()  # what was skipped, dropped or mended, by reason
         self._left_out: dict[str, Counter[str]] = defaultdict(Counter)  # records by unused field or role
+        self._rules = rules_of(self.version)
 
     def documents(self, path: Path) -> Iterator[tuple[Location, str]]:
         """A long text comes in pieces. Each after the first is a `Continuation`, which is a kind of `str`."""
-        headers = [{self.text_field}] if self.text_field else shapes.TEXT_HEADERS
-        header = Header(headers, shapes.TEXT_REMEDY)
         if container(path) == "text":
-            return self._read(path, header, self._running_text)
+            return self.read(path, TEXT, Reader._running_text)
         if container(path) in ("table", "xlsx"):
-            return self._read(path, header, self._row_documents)
-        return self._read(path, header, self._documents)
+            return self.read(path, TEXT, Reader._row_documents)
+        return self.read(path, TEXT, Reader._documents)
 
-    def _running_text(self, piece: Fields) -> Iterator[str]:
-        if len(split_documents(piece["text"])) > 1:
-            yield from self._texts(split_documents(piece["text"]))
-            return
-        text = without_markers(piece["text"], self.counts, at_start=piece["first"], at_end=piece["last"])
+    def _running_text(self, piece: Fields, names: Names) -> Iterator[str]:
+        text = without_markers(piece["text"], self.counts, piece["first"], piece["last"])
         if not text.strip():
             self.counts["empty"] += 1
         else:
             yield text if piece["first"] else Continuation(text)
 
-    def _row_documents(self, row: Fields) -> Iterator[str]:
+    def _row_documents(self, row: Fields, names: Names) -> Iterator[str]:
         """A named cell may spell a list of lines."""
-        if self.text_field:
-            lines = unfolded(row.get(self.text_field))
+        if name := names.get("text_field"):
+            lines = unfolded(row.get(name))
             if lines and isinstance(lines, list) and all(isinstance(line, str) for line in lines):
-                row[self.text_field] = lines
-        return self._documents(row)
+                row[name] = lines
+        return self._documents(row, names)
 
-    def _documents(self, record: Fields) -> Iterator[str]:
-        turns = to_texts(record, self.text_field)
+    def _documents(self, record: Fields, names: Names) -> Iterator[str]:
+        turns = to_texts(record, names.get("text_field"))
         if len(turns) == 1:
-            return self._texts(split_documents(turns[0]))
-        return self._texts([joined(*(without_markers(turn, self.counts) for turn in turns))])
-
-    def _texts(self, documents: list[str]) -> Iterator[str]:
-        for document in documents:
+            whole = turns[0]
+        else:
+            whole = joined(*(without_markers(turn, self.counts) for turn in turns))
+        for document in split_documents(whole):
             text = without_markers(document, self.counts)
             if not text or text.isspace():
                 self.counts["empty"] += 1
@@ -111,25 +111,22 @@ class Reader:
         """
         if container(path) == "text":
             raise UserError(f"{path}: plain text holds no conversations. Use JSON, CSV, TSV or parquet.")
-        headers = shapes.CHAT_HEADERS
-        remedy = shapes.PAIR_REMEDY if pairs else shapes.CHAT_REMEDY
-        if named := {name for name in (self.prompt_field, self.answer_field) if name}:
-            headers = [named]
-            remedy += f" (every file must have what you named: {', '.join(sorted(named))})"
-        return self._read(path, Header(headers, remedy), self._pair if pairs else self._chat)
+        found = self.read(path, PAIR, Reader._pair) if pairs else self.read(path, CHAT, Reader._chat)
+        return refuse_placeholders(path, found) if self._rules.refuses_misreads else found
 
-    def _chat(self, record: Fields) -> Iterator[list[list[Message]]]:
-        messages = to_messages(record, self.prompt_field, self.answer_field)
+    def _chat(self, record: Fields, names: Names) -> Iterator[list[list[Message]]]:
+        answer = names.get("answer_field")
+        messages = to_messages(record, names.get("prompt_field"), answer, self._rules)
         if messages := self._clean(record, messages, self.counts):
-            if not self.answer_field and shapes.chosen_field(record):
+            if not answer and shapes.chosen_field(record):
                 self.counts["preference pairs, of which only the chosen answer is used"] += 1
             yield [messages]
 
-    def _pair(self, record: Fields) -> Iterator[list[list[Message]]]:
+    def _pair(self, record: Fields, names: Names) -> Iterator[list[list[Message]]]:
         """Only the last answers differ, and are trained on."""
         sides = []
         counts: Counter[str] = Counter()
-        for messages in to_pair(record, self.prompt_field):
+        for messages in to_pair(record, names.get("prompt_field"), self._rules):
             side_counts: Counter[str] = Counter()
             sides.append(self._clean(record, messages, side_counts))
             counts |= side_counts  # so that a pair counts once
@@ -154,23 +151,95 @@ class Reader:
                 counts["records with a marker such as </s> inside a turn, kept as text"] += 1
         return clean(messages, counts)
 
-    def _read(self, path: Path, header: Header, read: _Read) -> Parsed:
-        """What `read` makes of each record."""
+    def read(self, path: Path, layout: Layout, read: _Read) -> Parsed:
+        """What `read` makes of each record, less any text that the tokenizer loses."""
+        found = self._read_or_advise(path, layout, read)
+        return self.round_trip.keep(path, found, self.counts) if self.round_trip else found
 
-        def found() -> Parsed:
-            named = self.text_field or self.prompt_field
-            for place, fields in self.records(path, header):
+    def _read_or_advise(self, path: Path, layout: Layout, read: _Read) -> Parsed:
+        try:
+            yield from self._read_records(self.records(path, self._header(layout)), layout, read)
+        except NoHeader as error:
+            remedy = self._remedy(Fields(error.example), layout, read)
+            raise UserError(f"{error.cause}. {remedy}.\n{layout.advice}") from None
+        except RefusedRecord as refusal:
+            message = str(refusal) if self._has_good_record(path, layout, read) else refusal.without_skipping
+            if refusal.error is not WRONG_ENCODING:
+                message += f"\n{layout.advice}"
+            raise UserError(message) from None
+
+    def _read_records(self, records: Parsed, layout: Layout, read: _Read) -> Parsed:
+        named = self._named(layout)
+        for place, fields in records:
+            names = named if _has_all(fields, named) or not self._rules.mixes_layouts else {}
+            is_whole = "text_field" in names or "prompt_field" in names  # else it may hold several records
+            try:
+                for record in [fields] if is_whole else shapes.instances(fields):
+                    items = [(place, item) for item in read(self, record, names)]
+                    self._leave_out("fields not used", *record.unused())
+                    yield from items
+            except UnknownShape as error:
+                remedy = "" if self.skip_bad_records else self._remedy(fields, layout, read)
+                self.reject(place, BadRecord(error.cause, error.detail, remedy))
+            except BadRecord as error:
+                self.reject(place, error)
+
+    def _named(self, layout: Layout) -> Names:
+        names = {flag: field_name(getattr(self, flag) or "") for flag in layout.flags}
+        return {flag: name for flag, name in names.items() if name}
+
+    def _header(self, layout: Layout) -> Header:
+        named = set(self._named(layout).values())
+        if not named:
+            return Header(layout.headers)
+        return Header([named, *layout.headers] if self._rules.mixes_layouts else [named])
+
+    def _spare(self) -> "Reader":
+        """For looking ahead: it stops at no bad record, and what it counts is not kept."""
+        return replace(self, skip_bad_records=True, round_trip=None)
+
+    def _remedy(self, record: Fields, layout: Layout, read: _Read) -> str:
+        return remedy_for(record, layout, self._named(layout), partial(read, self._spare()))
+
+    def _has_good_record(self, path: Path, layout: Layout, read: _Read) -> bool:
+        """Whether --skip_bad_records would leave anything of the file."""
+        spare = self._spare()
+        with suppress(UserError):
+            records = islice(spare.records(path, spare._header(layout)), _LOOK_AHEAD)
+            return any(spare._read_records(records, layout, read))
+        return False
+
+    def has_named_fields(self, path: Path, layout: Layout) -> bool:
+        """Whether fields are named, and a record near the file's start has them."""
+        named = self._named(layout)
+        if not named:
+            return False
+        with suppress(UserError):  # it comes again when the file is read
+            records = islice(self._spare().records(path, self._header(layout)), _LOOK_AHEAD)
+            return any(_has_all(record, named) for _, record in records)
+        return False
+
+    def refuse_absent_fields(self, paths: Sequence[Path], layout: Layout) -> None:
+        """Records without the named fields are read as usual, so a mistyped name would go unnoticed."""
+        named = self._named(layout)
+        if not named or not self._rules.mixes_layouts:
+            return
+        if any(self.has_named_fields(path, layout) for path in paths):
+            return
+        firsts: list[tuple[Location, Fields]] = []
+        for path in paths:
+            if container(path) != "text":
                 try:
-                    for record in [fields] if named else shapes.instances(fields):
-                        items = [(place, item) for item in read(record)]
-                        self._leave_out("fields not used", *record.unused())
-                        yield from items
-                except UnknownShape as error:
-                    self.reject(place, BadRecord(error.cause, error.detail, header.remedy))
-                except BadRecord as error:
-                    self.reject(place, error)
-
-        return self.round_trip.keep(path, found(), self.counts) if self.round_trip else found()
+                    firsts += islice(replace(self).records(path, self._header(layout)), 1)
+                except UserError:
+                    return  # this file may be the one that is meant, and reading it will say what is wrong
+        if firsts:
+            place, record = firsts[0]
+            flag = next(flag for flag, name in named.items() if name not in record)
+            raise UserError(
+                f"{place.path}: no field {named[flag]!r} ({record.found()}), and no file has the named "
+                f"fields in its first {_LOOK_AHEAD:,} records. Correct --{flag}, or leave it out."
+            )
 
     def _leave_out(self, kind: str, *names: str) -> None:
         for name in sorted(names):
@@ -191,9 +260,13 @@ class Reader:
     def records(self, path: Path, header: Header) -> Parsed:
         """Each record's fields under lower-case names. Running text comes in pieces, each under "text"."""
         refuse_lfs_pointer(path)
+        encoding = self.encodings.of(path)
+        pass_over_sheet = partial(self._leave_out, "sheets not used")
         done = 0
         with path.open("rb", buffering=0) as file:
-            for place, value in self._parse(path, file, header):
+            for place, value in parse_file(
+                path, file, header, encoding, self.split == "lines", pass_over_sheet
+            ):
                 if (position := file.tell()) > done:
                     self.on_progress(position - done)
                     done = position
@@ -211,39 +284,9 @@ class Reader:
     def reject(self, place: Location, error: BadRecord) -> None:
         """Stop at a bad record, or count it if the user asked to go on."""
         if not self.skip_bad_records:
-            raise UserError(f"{place}: {error}, or pass --skip_bad_records.") from None
+            raise RefusedRecord(place, error) from None
         self.counts[f"bad record: {error.cause}"] += 1
 
-    def _parse(self, path: Path, file: IO[bytes], header: Header) -> Parsed:
-        kind = container(path)
-        text = partial(open_text, path, file, self.encoding)
-        try:
-            if kind in ("parquet", "arrow"):
-                yield from parse_arrow(path, file)
-            elif kind == "xlsx":
-                pass_over = partial(self._leave_out, "sheets not used")
-                yield from parse_workbook(path, file, header, pass_over)
-            elif "\0" in text().read(100):  # UTF-16 can pass for UTF-8, and would be misread
-                raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16.")
-            elif kind == "table":
-                yield from parse_table(path, text, header)
-            elif kind == "json":
-                yield from parse_json(path, text)
-            else:
-                yield from parse_text(path, text())
-        except UserError:
-            raise
-        except Exception as error:  # the errors of gzip, zip, XML, openpyxl and pyarrow have no common base
-            raise _damaged(path, error) from None
 
-
-def _damaged(path: Path, error: Exception) -> UserError:
-    if isinstance(error, UnicodeError) and container(path) in TEXT_CONTAINERS:
-        return UserError(f"{path}: {WRONG_ENCODING}.")
-    if "requires too much memory" in str(error):  # pyarrow passes on zstd's words, but not its code
-        unpack = shell_line("zstd", "-d", "--long=31", path)
-        return UserError(f"{path}: has too long a zstd window. Unpack it first: {unpack}")
-    packed = {".gz": "whole gzip", ".zst": "whole zstd"}.get(path.suffix.lower())
-    kind = packed or f"readable {container(path)}"
-    cause = str(error) or type(error).__name__
-    return UserError(f"{path}: not a {kind} file ({cause}). It is damaged: download or save it again.")
+def _has_all(record: Fields, named: Names) -> bool:
+    return all(name in record for name in named.values())

@@ -4,22 +4,24 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import product
 
-from corpus.reading.records import Fields, as_list, as_text, filled, joined, unfolded
+from corpus.reading.records import Fields, as_list, filled, joined, unfolded
 
 
 def _baike_text(record: Fields) -> str:
-    sections = map(record.open, as_list(record["sections"]))
-    texts = [joined(section["title"], section["content"]) for section in sections]
-    return joined(record["title"], record["summary"], *texts)
+    texts = [record.text("title"), record.text("summary")]
+    for item in as_list(record["sections"], "sections"):
+        section = record.open(item, "sections")
+        texts += [section.text("title"), section.text("content")]
+    return joined(*texts)
 
 
 # The fields that must be present, and how to read them.
 TEXT_SHAPES: list[tuple[set[str], Callable[[Fields], str]]] = [
-    ({"text"}, lambda r: as_text(r["text"])),  # C4, FineWeb, minimind
+    ({"text"}, lambda r: r.text("text")),  # C4, FineWeb, minimind
     ({"title", "sections"}, _baike_text),  # Baidu Baike
-    ({"content"}, lambda r: joined(r["title"], r["content"])),  # WuDao
-    ({"completion"}, lambda r: as_text(r["completion"])),  # wikipedia-cn
-    ({"story"}, lambda r: as_text(r["story"])),  # TinyStories
+    ({"content"}, lambda r: joined(r.text("title"), r.text("content"))),  # WuDao
+    ({"completion"}, lambda r: r.text("completion")),  # wikipedia-cn
+    ({"story"}, lambda r: r.text("story")),  # TinyStories
 ]
 _TEXT_FIELDS = [names for names, _ in TEXT_SHAPES]
 CHINESE_TEXT = ("文本", "正文", "内容")
@@ -38,6 +40,7 @@ _PROMPTS += ["问题", "問題", "提问", "问", "指令", "输入"]
 ANSWERS = ["output", "response", "completion", "target", "targets", "solution", "answer", "assistant", "bot"]
 ANSWERS += ["答案", "回答", "回复", "答", "输出"]
 _RARE_LISTS = ("data", "dialog", "dialogue", "contents")  # UltraChat, HuatuoGPT, Gemini
+EXCHANGE_LISTS = (*LISTS, "dialog", "dialogue", "history")  # their names say that they are one conversation
 PREFERENCES = {
     "chosen": "rejected",
     "chosen_response": "rejected_response",
@@ -57,15 +60,12 @@ _CHAT_SHAPES: list[tuple[str, ...]] = [
     *zip(_RARE_LISTS),
 ]
 _CHAT_FIELDS = {name for names in _CHAT_SHAPES for name in names}
+ANSWER_LISTS = (*ANSWERS, "answers", "responses", "completions", "replies")  # may hold alternatives
 LIST_COLUMNS = {*LISTS, *_RARE_LISTS, "instances"}
 
 # What a table's header may hold.
 CHAT_HEADERS = [set(names) for names in (*_CHAT_SHAPES, *PREFERENCES.items(), ["instances"])]
 TEXT_HEADERS = _TEXT_FIELDS + [{name} for name in CHINESE_TEXT] + CHAT_HEADERS
-TEXT_REMEDY = "Name the field that holds the text with --text_field"
-CHAT_REMEDY = "Name the prompt's and the answer's field with --prompt_field and --answer_field"
-CHAT_REMEDY += " (a whole chat in one field must first be split into its turns)"
-PAIR_REMEDY = "Rename the answers' fields to chosen and rejected, and name the prompt's with --prompt_field"
 
 
 def chat_shape(record: Fields) -> tuple[str, ...]:
@@ -117,5 +117,5 @@ def instances(record: Fields) -> list[Fields]:
     if chat_shape(record) or any(names <= record.keys() for names in _TEXT_FIELDS):
         return [record]
     shared = {name: value for name, value in record.items() if name != "instances"}
-    examples = as_list(record["instances"]) or [{}]
-    return [Fields(shared | Fields(example)) for example in examples]
+    examples = as_list(record["instances"], "instances") or [{}]
+    return [Fields(shared | Fields(example, "instances")) for example in examples]

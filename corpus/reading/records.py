@@ -40,8 +40,11 @@ class UnknownShape(BadRecord):
 
 
 TOO_LARGE = BadRecord(f"a record is over the limit of {MAX_RECORD:,} characters", remedy="Split it")
-_ONE_ENCODING = "Save all the files as UTF-8, or name their one encoding with --encoding (gb18030, utf-16)"
-WRONG_ENCODING = BadRecord("cannot be decoded as text", remedy=_ONE_ENCODING)
+WRONG_ENCODING = BadRecord(
+    "cannot be decoded as text",
+    remedy="Save the file as UTF-8, or name its encoding with --encoding: gb18030 (mainland China), big5 "
+    "(Taiwan, Hong Kong), cp1252 (Windows in Western Europe and the Americas) or utf-16 (Windows' Unicode)",
+)
 
 
 def undecodable(text: str) -> BadRecord | None:
@@ -68,9 +71,9 @@ class Fields(dict[str, Any]):
     `fields[name]` counts as a use, and gives None for an absent field. `get` and `in` only look.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, field: str = "") -> None:
         if not isinstance(value, dict):
-            raise BadRecord("not an object with fields", f"found {str(value)[:40]!r}")
+            raise BadRecord("not an object with fields", quoted(value, field))
         super().__init__({field_name(name): item for name, item in value.items()})
         if len(self) < len(value):  # of "Text" and "text", the second is the one we know
             self.update({name: value[name] for name in self if name in value})
@@ -84,9 +87,12 @@ class Fields(dict[str, Any]):
         self._used.add(name)
         return self.get(name)
 
-    def open(self, value: Any) -> "Fields":
+    def text(self, name: str) -> str:
+        return as_text(self[name], name)
+
+    def open(self, value: Any, field: str = "") -> "Fields":
         """An object within this record, such as a turn."""
-        self.inner.append(Fields(value))
+        self.inner.append(Fields(value, field))
         return self.inner[-1]
 
     def first(self, *names: str) -> str:
@@ -138,7 +144,13 @@ def filled(value: Any) -> bool:
     return bool(value) and value == value  # pandas writes a missing value as NaN
 
 
-def as_text(value: Any) -> str:
+def quoted(value: Any, field: str = "") -> str:
+    """For a refusal: the start of a value, and the field that it came from."""
+    found = f"found {str(value)[:40]!r}"
+    return f"{found} in {field!r}" if field else found
+
+
+def as_text(value: Any, field: str = "") -> str:
     if isinstance(value, str):
         if undecodable(value):
             raise BadRecord("half of a Unicode character", r"a lone escape from \ud800 to \udfff")
@@ -147,11 +159,12 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, int | float | Decimal):
         return str(value).lower()  # true and false as JSON spells them
-    raise BadRecord("a field is not text", f"found {str(value)[:40]!r}")
+    raise BadRecord("a field is not text", quoted(value, field))
 
 
-def joined(*values: Any) -> str:
-    return "\n".join(filter(None, map(as_text, values)))
+def joined(*values: Any, field: str = "") -> str:
+    texts = [as_text(value, field) for value in values]
+    return "\n".join(filter(None, texts))
 
 
 def unfolded(value: Any) -> Any:
@@ -169,8 +182,8 @@ def _with_comma(found: re.Match[str]) -> str:
     return f"{item}," if gap else item
 
 
-def as_list(value: Any) -> list[Any]:
+def as_list(value: Any, field: str = "") -> list[Any]:
     value = unfolded(value) if filled(value) else []
     if not isinstance(value, list):
-        raise BadRecord("a field is not a list", f"found {str(value)[:40]!r}")
+        raise BadRecord("a field is not a list", quoted(value, field))
     return value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -30,8 +30,17 @@ class Header(NamedTuple):
     """What to look for in a table."""
 
     known: Sequence[set[str]]  # the header is the first row that holds every name of one of these
-    remedy: str  # how to name fields that are not found
+    remedy: str = ""  # for a table in which none is found
     columns: Sequence[str] = ()  # those of a table that has no header, and this many cells in a row
+
+
+class NoHeader(UserError):
+    """`example` is the table's second row under the names in its first, as if that were the header."""
+
+    def __init__(self, cause: str, remedy: str, example: dict[str, str]) -> None:
+        super().__init__(f"{cause}. {remedy}.")
+        self.cause = cause
+        self.example = example
 
 
 def parse_table(path: Path, open_text: Callable[[], IO[str]], header: Header) -> Parsed:
@@ -203,7 +212,10 @@ def _no_header(path: Path, head: _Head, header: Header) -> UserError:
         return UserError(f"{path}: {fault}.")
     past_any_title = [row for row in rows[:5] if sum(map(bool, row)) > 1]
     first_row = (past_any_title or rows)[0]
-    return UserError(
+    cause = (
         f"{path}: no header with a known field in the first {_HEAD} lines, with a comma, semicolon or tab "
-        f"as separator (the first row holds: {', '.join(first_row)[:200]}). {header.remedy}."
+        f"as separator (the first row holds: {', '.join(first_row)[:200]})"
     )
+    below = rows[rows.index(first_row) + 1 :]
+    cells = chain(below[0] if below else [], repeat("..."))  # a row's first line may not hold all its cells
+    return NoHeader(cause, header.remedy, dict(zip(first_row, cells, strict=False)))

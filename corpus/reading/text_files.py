@@ -6,13 +6,12 @@ import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from cli import UserError
+from corpus.reading.markers import after_markers, cuts_a_chat, find_ending, rendered_chat
 from corpus.reading.records import Location, Parsed, undecodable
 
 _PIECE = 4000  # characters in a piece of a long text
-_END_OF_TEXT = "<|endoftext|>"
 _BLANK_LINES = re.compile(r"\s*\n")
 
 
@@ -26,13 +25,10 @@ def open_text(path: Path, file: IO[bytes], encoding: str) -> IO[str]:
         import pyarrow  # slow to import, so only where it is needed
 
         stream = pyarrow.CompressedInputStream(stream, "zstd")
-    try:
-        if codecs.lookup(encoding).name == "utf-8":
-            encoding = "utf-8-sig"  # which passes over a byte order mark
-        # A bad byte becomes a lone surrogate, so that the error can name its line.
-        return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-    except LookupError:
-        raise UserError(f"--encoding {encoding} is unknown. Try utf-8, gb18030 or utf-16.") from None
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"  # which passes over a byte order mark
+    # A bad byte becomes a lone surrogate, so that the error can name its line.
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 class Continuation(str):
@@ -57,30 +53,50 @@ def pieces(text: str) -> Iterator[str]:
         start = end
 
 
-def parse_text(path: Path, file: IO[str]) -> Parsed:
+class _Cut(NamedTuple):
+    piece: str
+    end: int  # where the next piece begins
+    ends_document: bool
+    is_before_answer: bool = False  # of a rendered chat
+
+
+def parse_text(path: Path, file: IO[str], by_lines: bool) -> Parsed:
     """Running text in pieces, each with whether it is the first and the last of its document."""
     line = 1
     text = ""  # read, and not yet yielded. Two pieces' worth, so that the end of a document is seen in time
     first = True
+    is_answer = False  # to a prompt that was refused as part of a rendered chat
     while text := text + file.read(2 * _PIECE - len(text)):
         if first and (blank := _BLANK_LINES.match(text)):
             end = blank.end()
         else:
-            document, marker, _ = text.partition(_END_OF_TEXT)
-            last = len(document.rstrip()) <= _PIECE
-            if last:
-                end = len(document + marker)
-                piece = document.rstrip()
-            else:
-                end = _cut_point(text, 0)
-                piece = text[:end]
+            piece, end, last, is_before_answer = _first_piece(text, first, by_lines)
             if fault := undecodable(piece):
                 yield Location(path, line + _lines_before_fault(piece)), fault
-            elif piece.strip():
+            elif is_before_answer:
+                yield Location(path, line), rendered_chat(text)
+            elif piece.strip() and not is_answer:
                 yield Location(path, line), {"text": piece, "first": first, "last": last}
             first = last
+            if last:
+                is_answer = is_before_answer
         line += text.count("\n", 0, end)
         text = text[end:]
+
+
+def _first_piece(text: str, opens_document: bool, by_lines: bool) -> _Cut:
+    start = after_markers(text, 0) if opens_document else 0
+    line_end = text.find("\n", start) if by_lines else -1
+    stop = line_end + 1 if line_end >= 0 else len(text)
+    ending = find_ending(text, start, stop)
+    rest = text[: ending.start() if ending else stop].rstrip()  # of the document
+    if len(rest) > _PIECE:
+        end = _cut_point(text, 0)
+        return _Cut(text[:end], end, ends_document=False)
+    if not ending:
+        return _Cut(rest, stop, ends_document=True)
+    with_marker = rest + ending[0].rstrip() if rest else ""  # the reader removes and counts it
+    return _Cut(with_marker, ending.end(), True, cuts_a_chat(text, start, ending))
 
 
 def _lines_before_fault(piece: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from corpus.reading.cleaning import ROLES
-from corpus.reading.records import Fields, as_text, field_name, filled, joined, unfolded
+from corpus.reading.records import Fields, field_name, filled, joined, unfolded
 from tokenizer.chat_format import Context, Message
 
 _SPEAKER = ("role", "from", "speaker")
@@ -35,8 +35,8 @@ def as_context(messages: Sequence[Message]) -> list[Message]:
     return [Context(*message) for message in messages]
 
 
-def role_of(name: Any) -> str:
-    role = as_text(name).strip().lower()
+def role_of(name: str) -> str:
+    role = name.strip().lower()
     return _ROLE_NAMES.get(role, role)
 
 
@@ -47,15 +47,20 @@ def is_turn(item: Any) -> bool:
     return not names.isdisjoint(_SPEAKER) and not names.isdisjoint(_SPEECH)
 
 
+def speaker_of(turn: Fields) -> str:
+    return role_of(turn.text(turn.first(*_SPEAKER)))
+
+
 def read_turn(turn: Fields) -> list[Message]:
-    speaker = turn[turn.first(*_SPEAKER)]
-    content = turn[turn.first(*_SPEECH)]
+    role = speaker_of(turn)
+    speech = turn.first(*_SPEECH)
+    content = turn[speech]
     if isinstance(content, list):
         parts = content
     elif isinstance(content, dict) and "type" in content:
         parts = [content]
     else:
-        parts = [as_text(content)]
+        parts = [turn.text(speech)]
 
     texts = []
     kind = Message
@@ -65,14 +70,14 @@ def read_turn(turn: Fields) -> list[Message]:
         elif isinstance(item, dict) and item.get("type") in ("reasoning", "thinking"):
             turn.open({item["type"]: item})  # never read, and so named in the summary
         else:
-            part = turn.open(item)
+            part = turn.open(item, speech)
             name = part.first(*_SPEECH) if part["type"] == "text" else "text"
             if part[name] is None:  # an image, a sound or a tool's part
                 return [UNSEEN]
-            texts.append(part[name])
+            texts.append(part.text(name))
             if _marked(part):
                 kind = Context
-    return with_marks(turn, [kind(role_of(speaker), joined(*texts))])
+    return with_marks(turn, [kind(role, joined(*texts))])
 
 
 def _marked(fields: Fields) -> bool:

@@ -230,6 +230,67 @@ def test_what_is_dropped_is_counted_by_source_and_reason(model, capsys):
     assert "near duplicate: 1" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("dedup", ["exact", "near"])
+def test_the_summary_and_min_chars_count_whole_documents(model, dedup):
+    rng = random.Random(0)
+    book, short = (
+        "\n".join("".join(rng.choices("羊驼吃草山上", k=50)) for _ in range(count)) for count in (250, 90)
+    )
+    texts = {"a.txt": book, "b.txt": book, "c.txt": short, "d.txt": book[:8000] + short}
+    paths = [save(name, text) for name, text in texts.items()]
+    meta = process(*paths, "--tokenizer", model, "--min_chars", 5000, "--dedup", dedup)
+    assert meta["sources"]["a.txt"]["characters"] == len(book)
+    assert [(source["documents"], source["skipped"]) for source in meta["sources"].values()] == [
+        (1, {}),
+        (0, {"duplicate": 1}),
+        (0, {"too short": 1}),
+        (1, {"shortened by a passage (duplicate)": 1}),
+    ]
+
+
+def test_split_lines_gives_each_distinct_line_an_end_token(model):
+    texts = [f"llama {number}" for number in range(4)]
+    meta = process(save("a.txt", "\n".join(texts * 3)), "--tokenizer", model, "--split", "lines")
+    assert sorted(decoded("train") + decoded("val")) == texts and meta["documents"] == 4
+    with pytest.raises(SystemExit, match="differs in: split"):
+        process("a.txt", "--tokenizer", model)
+
+
+def test_notes_are_all_read_but_a_folder_that_an_earlier_release_made_of_them_stays(
+    model, monkeypatch, capsys
+):
+    for page in ("training", "testing", "dev-notes", "index"):
+        save(f"notes/{page}.md", f"On {page}.")
+    assert process("notes", "--tokenizer", model, out="new")["documents"] == 4
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(prepare, "DATA_VERSION", 2)
+        meta = process("notes", "--tokenizer", model)
+    del meta["revision"], meta["recipe"]["split"]
+    assert meta["documents"] == 3 and meta["recipe"]["encoding"] == "utf-8"
+    Path("out/meta.json").write_text(json.dumps(meta))
+    assert process("notes", "--tokenizer", model) == meta and "already made" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way", ["splits", "a shell's globs"])
+def test_the_work_on_paths_grows_as_the_number_of_files_does(model, monkeypatch, way):
+    def work(count):
+        train, held = (
+            [save(f"{count}/{split}/{number}.txt", f"{split} {number}") for number in range(count)]
+            for split in ("train", "val")
+        )
+        sources = [count] if way == "splits" else [*train, "--val_data", *held]
+        calls.clear()
+        process(*sources, "--tokenizer", model, "--workers", 1, out=f"out{count}")
+        return len(calls)
+
+    calls = []
+    for name in ("__eq__", "resolve"):
+        original = getattr(Path, name)
+        monkeypatch.setattr(Path, name, lambda *args, f=original, **kw: calls.append(1) or f(*args, **kw))
+    assert work(100) < 4.2 * work(25)
+
+
 def test_a_finished_folder_is_never_overwritten(model):
     source = corpus(TEXTS)
     first = process(source, "--tokenizer", model)

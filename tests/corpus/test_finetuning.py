@@ -293,7 +293,7 @@ def test_advice_names_only_flags_that_the_script_has(script, method, capsys):
     for name, content in files.items():
         Path(name).write_text(content)
         for reader in (Reader(), Reader(text_field="typo", prompt_field="typo")):
-            with pytest.raises(UserError, match="_field") as refusal:
+            with pytest.raises(UserError, match="This layout is always read") as refusal:
                 list(READ[method](reader, Path(name)))
             assert set(re.findall(r"--\w+", str(refusal.value))) <= offered
 
@@ -399,7 +399,47 @@ def test_entries_that_cannot_be_mixed_are_refused(tokenizer, kind):
     with pytest.raises(UserError, match="--data_weights needs 1 numbers above 0"):
         load_either(kind, ["d"], tokenizer, data_weights=[1, 2])
     with pytest.raises(UserError, match="empty.jsonl: no .* is left"):
-        load_either(kind, ["d", write("empty.jsonl", [])], tokenizer)
+        load_either(kind, ["d", write("empty.jsonl", [])], tokenizer, data_weights=[1, 1])
+    with pytest.raises(UserError, match="empty.jsonl: no .* is left"):
+        load_either(kind, [write("big.jsonl", range(100)), "empty.jsonl"], tokenizer)
+
+
+@either
+def test_the_files_of_a_shells_glob_are_what_their_folder_is(tokenizer, kind):
+    files = [write(f"chats/{number}.jsonl", [number]) for number in range(150)]
+    files.append(write("chats/empty.jsonl", []))
+    folder, glob = (load_either(kind, entries, tokenizer) for entries in (["chats"], files))
+    assert glob.fingerprint == folder.fingerprint and glob.summary == folder.summary
+    assert prompts(glob.validation["held out"]) == prompts(folder.validation["held out"]) != []
+    assert [glob.train.locate(at) for at in range(9)] == [folder.train.locate(at) for at in range(9)]
+
+
+@either
+def test_small_entries_count_as_one_unless_they_have_weights_or_the_run_is_older(tokenizer, kind):
+    files = [write("a.jsonl", range(5)), write("big.jsonl", range(100, 200)), write("b.jsonl", range(5, 9))]
+    sources = load_either(kind, files, tokenizer).train.sources
+    assert list(sources) == ["a.jsonl and 1 more", "big.jsonl"]
+    assert prompts(sources["a.jsonl and 1 more"]) == list(range(9))
+    for options in ({"data_weights": [1, 1, 1]}, {"version": 2}):
+        assert list(load_either(kind, files, tokenizer, **options).train.sources) == files
+
+
+def test_show_has_something_of_each_entry(tokenizer):
+    files = [write(f"{name}.jsonl", range(9)) for name in "abc"]
+    for count, expected in ((1, "abc"), (4, "aabc"), (6, "aabbcc")):
+        shown = show_examples(Examples(files, tokenizer, 64), count)
+        assert "".join(re.findall(r"(\w).jsonl, line", shown)) == expected
+
+
+def test_an_older_run_reads_what_a_new_one_refuses_or_takes_in(tokenizer):
+    replies = [{"role": "assistant", "content": text} for text in "12"]
+    save("odd.jsonl", lines([{"q": "7", "a": replies}, *[{"q": "7", "a": "{{name}}"}] * 2]))
+    assert len(unpack(load_either("conversations", ["odd.jsonl"], tokenizer, version=2).train)) == 3
+    save("mixed.jsonl", lines([{"ask": "1", "a": "7"}, {"q": "2", "a": "7"}]))
+    options = {"prompt_field": "ask", "skip_bad_records": True}
+    for version, count in ((2, 1), (3, 2)):
+        data = load_either("conversations", ["mixed.jsonl"], tokenizer, version=version, **options)
+        assert len(unpack(data.train)) == count
 
 
 @either

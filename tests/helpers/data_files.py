@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from corpus.reading.encodings import Encodings
 from corpus.reading.reader import Reader
 
 PAIRS = [("你好，世界", 'a, b; "c"\tand\n\nmore'), ("NA", "007"), ("null", "1.50"), ("𠮷 🦙", "None")]
@@ -39,8 +40,8 @@ def parquet(records):
     return content.getvalue()
 
 
-def documents(path, **options):
-    return [text for _, text in Reader(**options).documents(path)]
+def documents(path, encoding="utf-8", **options):
+    return [text for _, text in Reader(Encodings(encoding), **options).documents(path)]
 
 
 def pairs(path, **options):

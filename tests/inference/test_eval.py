@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import eval as eval_script
 from cli import printable
+from corpus.reading.encodings import Encodings
 from corpus.reading.reader import Reader
 from inference.eval_data import read_prompts
 from inference.markdown import markdown_table
@@ -407,7 +408,7 @@ def test_each_line_of_prompts_is_taken_whole():
     Path("prompts.txt").write_text("\n".join(lines), "utf-16")
     Path("prompts.txt.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     for name, encoding in (("prompts.txt", "utf-16"), ("prompts.txt.gz", "utf-8")):
-        assert read_prompts(Reader(encoding), Path(name)) == [[("user", line)] for line in lines]
+        assert read_prompts(Reader(Encodings(encoding)), Path(name)) == [[("user", line)] for line in lines]
     with pytest.raises(SystemExit, match="prompts.txt: .*--encoding"):
         call("eval", "--prompts", "prompts.txt")
 

@@ -1,10 +1,12 @@
 """The kinds of public data sets, each with what a person would expect to be trained. Model-written."""
 
+import io
 import json
 import random
 import re
 import subprocess
 import sys
+import threading
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -18,8 +20,10 @@ from data_files import PAIRS, RECORDS, documents, lines, pairs, save, table
 from scripts import ROOT
 
 from cli import UserError
+from corpus.reading.arrow_files import parse_arrow
 from corpus.reading.files import find_files
 from corpus.reading.reader import Reader
+from corpus.reading.refusals import CHAT
 from corpus.reading.tables import Header
 from tokenizer.chat_format import Context
 
@@ -173,14 +177,18 @@ def test_named_fields_read_any_shape():
     assert read({"question": "q", "answer": "4", "steps": "a"}, answer_field="steps")[0] == ["u:q a:a"]
     assert read({"talk": [user(), bot()]}, prompt_field="talk")[0] == ["u:q a:a"]
     with pytest.raises(UserError, match="no field 'typo' .fields found: q, a"):
-        read({"q": "q", "a": "a"}, prompt_field="typo")
+        Reader(prompt_field="typo").refuse_absent_fields(
+            [save("b.csv", "q,a"), save("c.csv", "q,a\n1,2")], CHAT
+        )
 
 
 def test_unrelated_records_are_never_made_into_one_conversation():
     record = {"instruction": "i", "instances": [{"input": "", "output": "a"}, {"input": "q", "output": "b"}]}
     assert read(record)[0] == ["u:i a:a", "u:i\nq a:b"]
-    with pytest.raises(UserError, match="not a known kind of turn"):
+    with pytest.raises(UserError, match="exchanges that may be unrelated .in 'data'"):
         read({"data": RECORDS})
+    with pytest.raises(UserError, match="not a known kind of turn .in 'data'"):
+        read({"data": RECORDS[:1]})
 
 
 @pytest.mark.parametrize("chat", [[user(), bot()], ["q", "a"]])
@@ -308,6 +316,22 @@ def test_a_flipped_bit_in_an_arrow_file_never_crashes_or_loses_a_record(writer):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.splitlines()) == {"4", "refused"}
+
+
+@pytest.mark.parametrize("writer", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_no_thread_of_pyarrow_calls_into_python(writer):
+    """One that did so while Python exits would abort the process."""
+    threads = set()
+
+    class Watched(io.FileIO):
+        def read(self, *size):
+            threads.add(threading.get_ident())
+            return super().read(*size)
+
+    path = write_arrow(writer)
+    with Watched(path) as file:
+        assert len(list(parse_arrow(path, file))) == 4
+    assert threads <= {threading.get_ident()}
 
 
 def test_an_arrow_stream_that_ends_before_its_file_is_refused():

@@ -234,6 +234,17 @@ def test_files_come_in_a_stable_order_and_others_are_reported(capsys):
         ("README.md test.txt val.txt", "", ""),  # no training split
         ("a/train.txt b/README.md b/test.txt", "", ""),
         ("blood_test.txt contest.txt how_to_train.txt", "", ""),
+        ("Tales-train.txt", "Tales-valid.txt", "README.md"),
+        ("train_data-00.txt.gz train_data-01.txt.gz", "val_data.txt.gz", "test_data-1-of-2.txt"),
+        ("train/00.jsonl.zst train/01.jsonl.zst", "val.jsonl.zst", "test.jsonl.zst"),
+        ("training_data.jsonl", "validation_data.jsonl", "testing_data.jsonl"),
+        # Folders of notes.
+        ("README.md dev/a.md dev-notes.md evaluation.md testing.md training.md", "", ""),
+        ("README.md dev.txt evaluation.txt testing.txt training.txt", "", ""),
+        ("README.md dev/a.md eval.md test.md train.md", "", ""),
+        ("README.md dev/a.md testing/a.md training/a.md", "", ""),
+        ("README.md dev-notes.txt test-results.txt train-times.txt", "", ""),
+        ("dev/a.md test.txt training.csv", "", ""),
     ],
 )
 def test_beside_a_training_split_the_others_and_the_card_are_told_apart(train, validation, unread):
