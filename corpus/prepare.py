@@ -202,17 +202,16 @@ def _write_shards(
     sources: dict[Path, Any] = {path: dict.fromkeys(_TALLIES, 0) for path in (*files, *val_files)}
     sizes: Counter[int] = Counter()
 
-    for batch, encoded in tokenized(documents.batches(files, val_files), tokenizer, flags.workers):
-        name = str(batch.path)
-        source = sources[batch.path]
-        for piece, key, ids in zip(batch.pieces, batch.keys, encoded, strict=True):
-            is_held_out = batch.path in val_paths if val_paths else holds_out(key)
-            writer = validation if is_held_out else train
-            tokens = writer.add((name, piece.document), ids)
-            source["tokens"] += tokens
-            source["characters"] += len(piece.text)
-            if len(sizes) < _FEW:
-                sizes[key] += tokens
+    batches = documents.batches(files, val_files)
+    for path, piece, key, ids in tokenized(batches, tokenizer, flags.workers):
+        is_held_out = path in val_paths if val_paths else holds_out(key)
+        writer = validation if is_held_out else train
+        tokens = writer.add((str(path), piece.document), ids)
+        source = sources[path]
+        source["tokens"] += tokens
+        source["characters"] += len(piece.text)
+        if len(sizes) < _FEW:
+            sizes[key] += tokens
 
     for path, source in sources.items():
         source["documents"] = documents.kept[path]

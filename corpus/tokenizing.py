@@ -4,16 +4,23 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
-from corpus.filtering import Batch
+from corpus.filtering import Batch, Piece
 from corpus.reading.text_files import Continuation
 from tokenizer.base import Tokenizer
 
 
-def tokenized(
-    batches: Iterable[Batch], tokenizer: Tokenizer, workers: int | None
-) -> Iterator[tuple[Batch, list[list[int]]]]:
-    """Each batch, in order, with the ids of its pieces."""
+class Tokenized(NamedTuple):
+    path: Path
+    piece: Piece
+    key: int
+    ids: list[int]
+
+
+def tokenized(batches: Iterable[Batch], tokenizer: Tokenizer, workers: int | None) -> Iterator[Tokenized]:
+    """Each piece, in order."""
     threads = workers or os.cpu_count() or 1
     # The tokenizer lets go of the GIL, so with two batches under way it works while Python reads and writes.
     with ThreadPoolExecutor(2) as pool:
@@ -22,10 +29,14 @@ def tokenized(
             texts = [piece.text for piece in batch.pieces]
             jobs.append((batch, pool.submit(_encode, tokenizer, texts, threads)))
             if len(jobs) == 2:
-                oldest, job = jobs.popleft()
-                yield oldest, job.result()
-        for batch, job in jobs:
-            yield batch, job.result()
+                yield from _results(*jobs.popleft())
+        while jobs:
+            yield from _results(*jobs.popleft())
+
+
+def _results(batch: Batch, job: Future) -> Iterator[Tokenized]:
+    for piece, key, ids in zip(batch.pieces, batch.keys, job.result(), strict=True):
+        yield Tokenized(batch.path, piece, key, ids)
 
 
 def _encode(tokenizer: Tokenizer, texts: list[str], threads: int) -> list[list[int]]:
