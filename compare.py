@@ -47,9 +47,9 @@ class Settings(Flags):
 
 
 class _Run(NamedTuple):
-    folder: Path
     record: Record  # its settings.json
     curves: pd.DataFrame  # by step, the figures that led to its present weights
+    folder: Path
 
 
 def main(settings: Settings) -> pd.DataFrame:
@@ -94,7 +94,7 @@ def _read(folder: Path) -> _Run:
     tokens_per_update = settings["total_batch_size"] * settings["max_seq_len"]
     by_updates = curves.index.to_series() * tokens_per_update
     offset = (curves.tokens - by_updates).ffill().bfill().fillna(0)
-    return _Run(folder, record, curves.assign(tokens=by_updates + offset))
+    return _Run(record, curves.assign(tokens=by_updates + offset), folder)
 
 
 def _results(run: _Run) -> dict[str, Any]:
