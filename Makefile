@@ -19,6 +19,8 @@ test-slow: .venv/test.ready  # the rest
 
 test-oldest: .venv-oldest/oldest.ready  # what depends most on torch's version, under the oldest that we allow
 	.venv-oldest/bin/python -m pytest -q tests/training/test_precision.py tests/training/test_gpu_path.py \
+		tests/training/test_init.py tests/runtime/test_fast_paths.py -k "not transformers" \
+		tests/project/test_one_model.py::test_the_probe_is_what_stored_forks_hold \
 		tests/runtime/test_memory.py::test_base_at_batch_32_fits_and_a_dry_run_writes_nothing
 
 lint: .venv/test.ready

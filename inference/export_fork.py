@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, make_dataclass
 
-import torch
-
 from cli import UserError
 from model import Llama
 from saved_models.config_json import foreign_parts
@@ -28,9 +26,10 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "
             "with chat.py and eval.py."
         )
-    # A narrow copy shows what any new weight does. Only the model itself shows what its buffers do.
-    tokens = torch.arange(min(64, model.config.vocab_size))
-    if not computes_stock(model.config) or (drop and not gives_plain_logits(deepcopy(model).float(), tokens)):
+    is_stock = computes_stock(model.config)
+    if is_stock and drop:  # a miniature shows what a new weight does, but not a buffer at its trained value
+        is_stock = gives_plain_logits(deepcopy(model).float(), min(64, model.config.max_position_embeddings))
+    if not is_stock:
         cause = "model.py does not compute a stock LLaMA"
         if drop:
             cause = f"--drop {' '.join(drop)} changes the model's output, or {cause}"
@@ -39,5 +38,7 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
     for name in dropped - values.keys():
         module, _, attribute = name.rpartition(".")
         delattr(model.get_submodule(module), attribute)
+    # So that the config.json that is written has no trace of the dropped fields.
     kept = [(name, type(value), value) for name, value in values.items() if name not in dropped]
-    model.config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})()
+    stock_config = make_dataclass("ModelConfig", kept, namespace={"head_dim": model.config.head_dim})
+    model.config = stock_config()

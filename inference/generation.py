@@ -11,9 +11,11 @@ from cli import Flags, UserError, flag, notice
 from model import KVCache, Llama
 from tokenizer.base import Tokenizer
 from tokenizer.chat_format import Message
+from training.cache_check import cache_agrees
 from training.devices import any_length_attention
 
 NOT_FINITE = "the model's output is not finite. Try --device cpu, or an earlier checkpoint."
+_FIRST_CHECK = 512  # tokens, up to which the cache is checked before the first is generated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,8 @@ class Generator:
             for matrix in model.parameters():
                 if matrix.ndim == 2:
                     matrix.data = matrix.data.T.contiguous().T
-        self._cache = KVCache(model.config, self.context, weight.device, weight.dtype)
+        self._cache: KVCache | None = KVCache(model.config, self.context, weight.device, weight.dtype)
+        self._checked_length = 0  # up to which the cache is known to give what model(x) does
         self.ids: list[int] = []  # the latest prompt and what followed; the cache holds the first of them
         self._random = torch.Generator(weight.device)
         self._random.manual_seed(self._random.seed() if sampling.seed is None else sampling.seed)
@@ -58,19 +61,19 @@ class Generator:
 
         The first token is one of `first_ids`, if any are given.
         """
-        cache, prompt = self._cache, prompt[-self.context :]
-        # A chat's earlier turns are still in the cache. The last token is always run, for its logits.
-        cache.length = len(commonprefix([self.ids[: cache.length], prompt[:-1]]))
+        prompt = prompt[-self.context :]
+        if self._cache:  # a chat's earlier turns are still in it. The last token is run, for its logits.
+            cached = self.ids[: self._cache.length]
+            self._cache.length = len(commonprefix([cached, prompt[:-1]]))
         self.ids = prompt
         seen = torch.zeros(self._vocab_size, dtype=torch.bool, device=self._device)
         seen[prompt] = True
         for step in range(count):
             if len(self.ids) > self.context:
-                self.ids, cache.length = self.ids[-self.context // 2 :], 0
-            with any_length_attention():
-                new = torch.tensor([self.ids[cache.length :]], device=self._device)
-                logits = self._model(new, cache=cache)  # (1, 1, V)
-            logits = logits[0, -1, : self._vocab_size].float()
+                self.ids = self.ids[-self.context // 2 :]
+                if self._cache:
+                    self._cache.length = 0
+            logits = self._run_model()[0, -1, : self._vocab_size].float()
             if first_ids and step == 0:
                 allowed = torch.tensor(first_ids, device=self._device)
                 forbidden = torch.full_like(logits, -torch.inf)
@@ -81,6 +84,26 @@ class Generator:
             yield token
             if token in stop_ids:
                 return
+
+    def _run_model(self) -> torch.Tensor:
+        """Logits that end with those of the next token: over the cache, or else from the whole text."""
+        if self._cache and len(self.ids) > self._checked_length:
+            # Only a little ahead of the text: most never come near the end of a long context.
+            self._checked_length = min(self.context, max(_FIRST_CHECK, 2 * len(self.ids)))
+            if not cache_agrees(self._model.config, self._checked_length, self._device):
+                self._give_up_the_cache("differs from model(x)")
+        with any_length_attention():
+            if self._cache:
+                new = torch.tensor([self.ids[self._cache.length :]], device=self._device)
+                try:
+                    return self._model(new, cache=self._cache)  # (1, 1, V)
+                except RuntimeError as error:  # as a fork may in 16 bits, which the check does not try
+                    self._give_up_the_cache(f"raises {error!r:.200}")
+            return self._model(torch.tensor([self.ids], device=self._device))
+
+    def _give_up_the_cache(self, fault: str) -> None:
+        self._cache = None
+        notice(f"(The KV cache {fault}, so each token is computed from the whole text, which is slower.)")
 
     def _pick(self, logits: torch.Tensor, seen: torch.Tensor) -> int:
         sampling = self.sampling

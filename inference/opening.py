@@ -6,14 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cli import UserError
 from model import Llama
 from saved_models.checksums import verify_checksums
 from saved_models.config_json import read_config, read_tokenizer
 from saved_models.locate import find_model
-from saved_models.plain_llama import computes_stock
+from saved_models.probe import check_code
 from saved_models.weights import read_weights
-from storage import read_json
 from tokenizer.base import Tokenizer
 from training.build import load_weights
 from training.devices import pick_device, pick_dtype
@@ -32,16 +30,13 @@ def open_model(name: str | None, device_name: str) -> tuple[Llama, Tokenizer]:
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
     verify_checksums(folder)
-    model = without_weights(lambda: Llama(read_config(folder))).to(dtype)
+    config = read_config(folder)
+    check_code(folder, config)
+    model = without_weights(lambda: Llama(config)).to(dtype)
     allocate(model, device)
     weights = read_weights(folder)
     rounded = ((name, round_weight(name, weight.to(device), dtype)) for name, weight in weights)
     load_weights(model, rounded, folder)
-    if read_json(folder / "config.json")["model_type"] == "llama" and not computes_stock(model.config):
-        raise UserError(
-            f"{folder} is a stock LLaMA, and this model.py has been edited to compute something else. "
-            "Open it from a checkout without that edit."
-        )
     return model.eval()
 
 

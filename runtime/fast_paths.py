@@ -1,108 +1,136 @@
-"""The check at start-up that the loss, as training computes it, is `cross_entropy(model(x))`."""
+"""The check at start-up that every path that training takes computes plain `model(x)`.
 
-import math
-from contextlib import nullcontext
+A path that does not gives way to a plainer one. Where there is none, the run stops and says what to edit.
+"""
 
-import numpy as np
+from dataclasses import replace
+
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-from cli import UserError
-from corpus.rows import Rows
+from cli import UserError, notice
+from corpus.rows import Row, Rows
+from model import ModelConfig
+from runtime.gradient_check import GradientCheck, Paths
+from runtime.packing import choose_varlen, mask_fault
+from saved_models.miniature import agree, miniatures, random_tokens, seeded
 from saved_models.tensors import stored_buffers
-from training.batches import MicroBatch
-from training.devices import autocast
-from training.distributed import all_reduce, local
-from training.loss import compiled_kernel, cross_entropy_sum
-from training.optimizer import trained_weights
+from training.distributed import rank
+from training.int8 import check_int8_kernel
 from training.state import TrainState
-from training.step import rehearsing
 
-_TOKENS = 64
-_MOST_ERROR = 0.2  # relative. Rounding gives a few percent in bf16 or int8, and a wrong path far more.
-_CHUNKED = "the chunked loss"
-_WAYS_OUT = {
-    _CHUNKED: "Training never calls lm_head: move any change to the logits into make_logits, in model.py",
-    "varlen_attn": "Install another version of torch, or pass --dtype float32",
-    "--int8": "Install the torchao that matches this torch, or give the command again without --int8",
-    "torch.compile": "Pass --compile off",
-}
+_PLAIN = Paths()
+_CHUNKED = Paths(chunked=True)
+_EAGER = Paths(chunked=True, packed=True)  # training's, but for torch.compile and --int8
+_MOST_LOSS_ERROR = 0.02
+_NOTABLE_INT8_ERROR = 0.2  # a new model's gradients differ by a few percent
+
+_MEND_THE_LOGITS = "Training never calls lm_head: move any change to the logits into make_logits, in model.py"
+_MEND_PACKING = (
+    "In model.py, Attention.attend must keep to `mask`, and whatever else looks at a token's place or at its "
+    "neighbours must go by `positions`, which Decoder.forward gets and which restarts at each conversation"
+)
+_MEND_SAVING = (
+    "A constructor in model.py draws a random value that is not saved. "
+    "Make it an nn.Parameter or a persistent buffer, and keep modules in an nn.ModuleList"
+)
 
 
 def check_fast_paths(state: TrainState, rows: Rows) -> None:
-    """On the start of one sequence, cut in two conversations if the data is packed."""
-    model, plan, row = state.model, state.plan, rows[0]
-    inputs = torch.from_numpy(np.vstack([row.inputs] * plan.batch_size)).to(plan.device)
-    count = min(_TOKENS, inputs.shape[1])
-    cut = 0 if row.positions is None else count // 2
-    positions = torch.cat((torch.arange(cut), torch.arange(inputs.shape[1] - cut))).repeat(len(inputs), 1)
-    batch = MicroBatch(inputs, positions, torch.arange(count, device=plan.device), inputs[0].roll(-1)[:count])
+    """It leaves the model as it was, and its findings in `state.events`."""
+    model = state.model
+    row = rows[0]
     buffers = {name: buffer.clone() for name, buffer in stored_buffers(model).items()}
 
-    def loss(paths: list[str]) -> Tensor:
-        """With these paths switched on; with none, each conversation alone and with its full logits."""
-        model.model.varlen = "varlen_attn" in paths
-        for layer in model.model.layers.modules():
-            if plan.int8 and isinstance(layer, nn.Linear):
-                layer.training = "--int8" in paths
-        if not paths:
-            logits = [model(part)[0] for part in inputs[:1, :count].tensor_split([cut] if cut else [], 1)]
-            return F.cross_entropy(torch.cat(logits).float(), batch.targets, reduction="sum")
-        found = []  # before a fork adds its own terms
+    if not _is_saved_whole(model.config):
+        _stop_a_new_run(state, f"the model differs once it is saved and loaded. {_MEND_SAVING}.")
+    if row.positions is not None:
+        if fault := choose_varlen(state.config, state.plan, model):
+            _give_up_varlen(state, fault)
+        elif not state.plan.varlen:
+            _check_mask(state)
+    check = _check_eager(state, row)
+    if state.plan.int8:
+        _check_int8(state, check)
+    if state.loss_kernel:
+        _check_compiled(state, check)
 
-        def keep(hidden: Tensor, weight: Tensor) -> Tensor:
-            found.append(cross_entropy_sum(batch)(hidden, weight))
-            return found[0]
-
-        part = np.s_[:, :] if "torch.compile" in paths else np.s_[:1, :count]  # it compiles for one shape
-        model(inputs[part], positions[part] if cut else None, loss=keep)
-        return found[0]
-
-    def gradients(paths: list[str]) -> list[Tensor]:
-        """The first layer's, which depend on all that follows it; and those of the last norm and any bias."""
-        eager = nullcontext() if "torch.compile" in paths else rehearsing(state, training=True)
-        with eager, compiled_kernel(state.loss_kernel):
-            with autocast(model):
-                total = loss(paths)
-            total.backward()
-            groups = [list(trained_weights(model.model.layers[0]).values())]
-            for name, weight in trained_weights(model).items():
-                if weight.ndim == 1 and ".layers." not in name:
-                    groups.append([weight])
-            found = [torch.cat([_gradient(weight) for weight in group]) for group in groups if group]
-        model.zero_grad()
-        return found
-
-    # A new model's logits are too small to show a soft-cap, so for once they are made large.
-    enlarged = model.model.norm.register_forward_hook(lambda _, __, out: 128 * out)
-    with enlarged, torch.no_grad(), rehearsing(state), autocast(model):
-        if (error := _error([loss([_CHUNKED])], [loss([])])) > 0.02:
-            raise _differs(_CHUNKED, error)
-
-    in_use = {"varlen_attn": plan.varlen and cut, "--int8": plan.int8, "torch.compile": state.loss_kernel}
-    paths, plain = [_CHUNKED, *filter(in_use.get, in_use)], gradients([])
-    if (error := _error(gradients(paths), plain)) > _MOST_ERROR:
-        allowed = _MOST_ERROR + 2 * _error(gradients([]), plain)  # under dropout any two passes differ
-        for number, path in enumerate(paths if error > allowed else ()):
-            if _error(gradients(paths[: number + 1]), plain) > allowed:
-                raise _differs(path, error)
-    model.model.varlen = plan.varlen
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
 
 
-def _differs(path: str, error: float) -> UserError:
-    return UserError(f"{path} differs from cross_entropy(model(x)) by {error:.0%}. {_WAYS_OUT[path]}.")
+@torch.no_grad()
+def _is_saved_whole(config: ModelConfig) -> bool:
+    """Whether a model gives the same logits once its tensors, by name, are in one that was built anew."""
+    length = min(16, config.max_position_embeddings)
+    tokens = random_tokens(length)
+    for (saved, _), (loaded, _) in zip(
+        miniatures(config, length), miniatures(config, length, 1), strict=False
+    ):
+        loaded.load_state_dict(saved.state_dict())
+        with seeded(0):
+            expected = saved(tokens)
+        with seeded(0):
+            return agree(loaded(tokens), expected)
+    return True
 
 
-def _gradient(weight: Tensor) -> Tensor:
-    return local(weight * 0 if weight.grad is None else weight.grad).detach().flatten()
+def _stop_a_new_run(state: TrainState, message: str) -> None:
+    """One that is half done has trained this way so far, and is only warned."""
+    if state.model.step == state.config.first_step:
+        raise UserError(message)
+    state.events.append(("fast_path", f"warning: {message}"))
 
 
-def _error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest relative one, over all ranks. A plain path that is not finite is for the NaN guard."""
-    squares = [[x.square().sum().item() for x in (a - b, b)] for a, b in zip(found, expected, strict=True)]
-    totals = all_reduce(torch.tensor(squares, dtype=torch.float64)).tolist()
-    errors = [math.sqrt(gap / size) for gap, size in totals if 0 < size < math.inf]
-    return max((error if math.isfinite(error) else math.inf for error in errors), default=0.0)
+def _give_up_varlen(state: TrainState, fault: str) -> None:
+    state.model.model.varlen = False
+    state.plan = replace(state.plan, varlen=False)
+    state.events.append(("fast_path", f"varlen_attn {fault}, so packing uses a mask, which is slower"))
+    _check_mask(state)
+
+
+def _check_mask(state: TrainState) -> None:
+    if fault := mask_fault(state.model.config, state.recipe.max_seq_len):
+        _stop_a_new_run(state, f"packing {fault}. {_MEND_PACKING}.")
+
+
+def _check_eager(state: TrainState, row: Row) -> GradientCheck:
+    """Returns the check, whose gradients serve again."""
+    check = GradientCheck(state, row)
+    if (error := check.loss_error(_CHUNKED, _PLAIN)) > _MOST_LOSS_ERROR:
+        raise UserError(f"the chunked loss differs from model(x) by {error:.0%}. {_MEND_THE_LOGITS}.")
+    fault = check.fault(_EAGER, _PLAIN)
+    if not fault:
+        return check
+    if loss_fault := check.fault(_CHUNKED, _PLAIN):
+        raise UserError(
+            f"the chunked loss {loss_fault}. {_MEND_THE_LOGITS}. If you have made none, torch's kernels are "
+            "at fault: pass --dtype float32, or install another version of torch."
+        )
+    if state.model.model.varlen:
+        _give_up_varlen(state, fault)
+        return _check_eager(state, row)
+    _stop_a_new_run(state, f"packing {fault}. {_MEND_PACKING}.")
+    return check
+
+
+def _check_int8(state: TrainState, check: GradientCheck) -> None:
+    """Only a wrong kernel stops a run. How much a model suffers from int8 is for its owner to weigh."""
+    check_int8_kernel(state.plan.device, state.plan.dtype)
+    error = check.typical_error(replace(_EAGER, int8=True), _EAGER)
+    if error > _NOTABLE_INT8_ERROR:
+        warning = (
+            f"warning: int8's rounding changes this model's gradients by {error:.0%}, so it may learn less "
+            "well. To go on without it, give the run's first command again, less --int8"
+        )
+        state.events.append(("fast_path", warning))
+
+
+def _check_compiled(state: TrainState, check: GradientCheck) -> None:
+    if rank() == 0:
+        notice("compiling the model, which can take a few minutes; --compile off starts at once")
+    eager = replace(_EAGER, int8=state.plan.int8)
+    whole_batch = replace(eager, whole_batch=True)
+    compiled = replace(whole_batch, compiled=True)
+    # The rest of the batch may be the cause, as int8's scales depend on it. So ask again, at a higher cost.
+    if check.fault(compiled, eager) and (fault := check.fault(compiled, whole_batch)):
+        raise UserError(f"torch.compile {fault}. Add --compile off.")

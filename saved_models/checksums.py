@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cli import UserError, shell_line
 from saved_models.locate import list_checkpoints
+from saved_models.probe import PROBE
 from saved_models.weights import checked_base, holds_adapters, read_weights
 from storage import read_blocks, read_json, write_json
 
@@ -29,6 +30,8 @@ def write_checksums(folder: Path) -> None:
 def changed_files(folder: Path, skip: tuple[str, ...] = ()) -> list[str]:
     """`skip` gives the starts of names that do not matter."""
     sums = read_json(folder / _CHECKSUMS)
+    if not (folder / PROBE).exists():  # deleting it is how to train a model on with other code
+        skip += (PROBE,)
     checked = [name for name in sums if not name.startswith(skip)]
     return [name for name in checked if _checksum(folder / name) != sums[name]]
 

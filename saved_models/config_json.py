@@ -1,7 +1,6 @@
 """config.json: ours is a stock LLaMA's, and another's is taken only if we compute it exactly."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 
 from cli import UserError
 from model import Llama, ModelConfig
-from saved_models.plain_llama import computes_stock
+from saved_models.locate import where_its_code_is
+from saved_models.plain_llama import STOCK_WEIGHT, computes_stock
+from saved_models.probe import write_probe
 from saved_models.tensors import saved_tensors
 from storage import FORMAT_VERSION, read_json, write_json
 from tokenizer.load import Tokenizer, load_tokenizer
@@ -28,10 +29,6 @@ _DEFAULTS = {
 _ONLY_VALUE = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
 _LIMITS = {"num_hidden_layers": 128, "hidden_size": 2**14, "intermediate_size": 2**16, "vocab_size": 2**19}
 _OFF = ("None", "False", "0", "0.0", "1", "1.0")  # as text, since True == 1
-_STOCK_WEIGHT = re.compile(
-    r"(lm_head|model\.(embed_tokens|norm|layers\.\d+\.(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj"
-    r"|(input|post_attention)_layernorm)))\.weight|.*\.lora_[ab]"
-)
 
 
 def foreign_parts(model: Llama) -> list[str]:
@@ -45,7 +42,7 @@ def foreign_parts(model: Llama) -> list[str]:
         is_off = getattr(model.config, field.name) == field.default and repr(field.default) in _OFF
         if not (is_stock or is_off):
             fields.append(field.name)
-    return fields + [name for name in saved_tensors(model) if not _STOCK_WEIGHT.fullmatch(name)]
+    return fields + [name for name in saved_tensors(model) if not STOCK_WEIGHT.fullmatch(name)]
 
 
 def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.dtype) -> None:
@@ -59,6 +56,7 @@ def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.
         kind = {"model_type": _FORK, "fork_arithmetic": True}
     rest = {"hidden_act": "silu", "torch_dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **kind, **fields, **ids, **rest})
+    write_probe(folder, model.config, is_stock=kind["model_type"] == "llama")
     stops = list(tokenizer.chat.stop_ids)
     generation = tokenizer.generation | ids | {"eos_token_id": stops, "pad_token_id": stops[0]}
     write_json(folder / "generation_config.json", generation)
@@ -100,10 +98,9 @@ def _parse_config(path: Path, stored: dict[str, Any]) -> ModelConfig:
     config = ModelConfig(**values)  # type: ignore[arg-type]
     if stored.get("head_dim") not in (None, config.head_dim):
         lacking.append(f"head_dim = {stored['head_dim']}")
-    if stored.get("fork_arithmetic") and computes_stock(config):
-        lacking.append("the changes to LLaMA's arithmetic in this model. Use the model.py that trained it")
     if lacking:
-        raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.")
+        advice = f" {where_its_code_is(path.parent)}" if stored["model_type"] == _FORK else ""
+        raise UserError(f"{path}: model.py does not implement {', '.join(lacking)}.{advice}")
     return config
 
 

@@ -41,6 +41,18 @@ def run_folder_of(model: Path) -> Path:
     return model.parents[1] if model.parent.name == "checkpoints" else model.parent
 
 
+def where_its_code_is(model: Path) -> str:
+    """A sentence on how to get back the code that saved a model."""
+    run = run_folder_of(model.resolve())
+    with suppress(UserError, OSError, LookupError):  # it may have no run, or one that recorded no code
+        launch = read_json(run / "settings.json")["launches"][-1]
+        diff = run / f"code_{launch['code']}.diff"
+        if commit := launch["git_commit"]:
+            then = f" with this applied: {diff}" if diff.exists() else ""
+            return f"Its code is commit {commit[:12]}{then}."
+    return "Open it with the model.py that it was made for."
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step_"))
 

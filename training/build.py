@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from cli import UserError, notice
 from model import Llama
-from saved_models.config_json import foreign_parts
+from saved_models.config_json import foreign_parts, read_config
+from saved_models.probe import check_code
 from saved_models.tensors import NamedTensors, saved_tensors, stored_buffers
 from saved_models.weights import read_weights
 from training.config import Objective, Plan, TrainConfig
@@ -44,6 +45,8 @@ def empty_model(config: TrainConfig, plan: Plan) -> Llama:
 
 def build_model(config: TrainConfig, plan: Plan) -> Llama:
     """At its starting weights. Those that a checkpoint is about to replace are left without values."""
+    if saved := config.checkpoint or config.source:
+        on_main(lambda: check_code(saved, read_config(saved), to_train=True))
     if plan.device.type == "cuda":
         torch.cuda.set_device(plan.device)
         torch.set_float32_matmul_precision("high")  # TF32

@@ -4,8 +4,7 @@ The values themselves are chosen by `initial_weight`, in model.py.
 """
 
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 import model as network
 from cli import UserError
 from model import Llama, ModelConfig
+from saved_models.miniature import seeded
 from saved_models.tensors import is_finite, saved_tensors, weight_aliases
 
 
@@ -57,7 +57,7 @@ def _build(config: ModelConfig, seed: int) -> tuple[Llama, set[Tensor]]:
         if isinstance(module, nn.Linear | nn.Embedding):
             random_states.setdefault(module, torch.get_rng_state())
 
-    with _seeded(seed):
+    with seeded(seed):
         with _EmptyIsNan(), register_module_parameter_registration_hook(note_random_state):
             model = Llama(config)
         unset: set[Tensor] = {weight for weight in model.parameters() if weight.isnan().all()}
@@ -99,14 +99,6 @@ class _NoValuesToDraw(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """For what a constructor draws at random. The caller's random numbers are left as they were."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
-
-
 def without_weights(build: Callable[[], Llama], seed: int = 0) -> Llama:
     """A model whose parameters have shapes and no memory. Buffers and other attributes have their values."""
     replacements: dict[Tensor, nn.Parameter] = {}  # so that a shared weight stays shared
@@ -119,7 +111,7 @@ def without_weights(build: Callable[[], Llama], seed: int = 0) -> Llama:
             weight.data = weight.new_empty(0)  # as a key it lives on, so let its memory go
         return replacements[weight]
 
-    with _seeded(seed), _NoValuesToDraw(), register_module_parameter_registration_hook(to_meta):
+    with seeded(seed), _NoValuesToDraw(), register_module_parameter_registration_hook(to_meta):
         return build()
 
 

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cli import import_extra
+from cli import UserError, import_extra
+
+_KERNEL_ERROR = 0.05  # relative. On random numbers, rounding to int8 gives about 1%.
 
 
 class _Products(NamedTuple):
@@ -40,3 +42,36 @@ def use_int8(layers: nn.Module) -> None:
         if type(module) is nn.Linear:
             module.__class__ = kind
             module.config = _Products()  # type: ignore[assignment]
+
+
+def switch_on_int8(model: nn.Module) -> None:
+    """In a model that is otherwise in eval mode, where its layers would compute without it."""
+    for module in model.modules():
+        if isinstance(module, _int8_linear()):
+            module.train()  # type: ignore[attr-defined]
+
+
+def check_int8_kernel(device: torch.device, dtype: torch.dtype) -> None:
+    """On one layer of random numbers, where rounding is small. In a trained model it need not be."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight, upstream = torch.randn(3, 128, 128, generator=generator).to(device)
+    layer = nn.Linear(128, 128, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight)
+    use_int8(layer)
+    expected = {
+        "output": x @ weight.T,
+        "input's gradient": upstream @ weight,
+        "weight's gradient": upstream.T @ x,
+    }
+
+    way_out = "Install the torchao that matches this torch, or give the command again without --int8."
+    inputs = x.to(dtype, copy=True).requires_grad_()
+    try:
+        out = layer(inputs)
+        found = [out, *torch.autograd.grad(out, (inputs, layer.weight), upstream.to(out.dtype))]
+    except RuntimeError as error:
+        raise UserError(f"--int8 fails on a single layer ({error!r:.200}). {way_out}") from error
+    for ours, (name, exact) in zip(found, expected.items(), strict=True):
+        gap = ((ours - exact).norm() / exact.norm()).item()
+        if not gap < _KERNEL_ERROR:  # also if NaN
+            raise UserError(f"--int8 differs from a plain layer, by {gap:.0%} in the {name}. {way_out}")

@@ -134,19 +134,19 @@ def run_passes(state: TrainState, batches: Any, position: int, forward_backward:
 
 
 @contextmanager
-def rehearsing(state: TrainState, training: bool = False) -> Iterator[None]:
-    """For passes that make no update. They run eagerly, as each of their shapes would be compiled anew."""
+def rehearsing(state: TrainState, training: bool = False, compiled: bool = False) -> Iterator[None]:
+    """For passes that make no update. Most run eagerly, as each of their shapes would be compiled anew."""
     model = state.model
     modes = {module: module.training for module in model.modules()}
     kernel = state.loss_kernel
     was_rehearsal = model.rehearsal
     step = model.step  # the caller may rehearse another
-    state.loss_kernel = None
+    state.loss_kernel = kernel if compiled else None
     model.rehearsal = True
     if not training:
         model.eval()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with nullcontext() if compiled else torch.compiler.set_stance("force_eager"):
             yield
     finally:
         state.loss_kernel = kernel

@@ -12,7 +12,7 @@ from toys import assert_identical, final_weights, series
 
 PATCHES = {path.stem: path for path in sorted((ROOT / "docs/patches").glob("*.diff"))}
 TERMS = {"distillation", "z_loss"}  # logged under the patch's name
-MODEL_FIELDS = {"experts", "qk_norm"}
+MODEL_FIELDS = {"experts", "qk_norm", "sliding_window"}
 SESSION = """
 import contextlib, json, os, signal, sys
 from unittest import mock
@@ -64,6 +64,7 @@ def test_a_one_file_edit_trains_resumes_bit_for_bit_and_chats(toy, name, no_curv
     flags = {
         "distillation": ["--teacher", toy.base],
         "lion": ["--optimizer", "lion", "--learning_rate", 1e-3],
+        "sliding_window": ["--max_seq_len", 160],  # longer than the window
     }
     commands = [toy.command(kind, out, *flags.get(name, ()), steps=8) for out in ("whole", "cut")]
     if name == "fourth_script":

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from scripts import call
 from toys import (
+    CPU,
     AnswerRows,
     RandomRows,
     accumulate,
-    one_update,
     random_model,
+    run_config,
+    started,
     toy_config,
+    toy_recipe,
     toy_state,
     trained,
 )
@@ -25,7 +27,9 @@ from cli import UserError
 from inference.scoring import summed_loss
 from runtime.fast_paths import check_fast_paths
 from saved_models.plain_llama import computes_stock, plain_logits
+from training import loss
 from training.batches import collate
+from training.config import Plan
 from training.loss import compiled_kernel, cross_entropy_sum, fused_gradient, token_log_probs
 from training.shapes import preset_shape
 
@@ -33,67 +37,35 @@ pytestmark = pytest.mark.usefixtures("no_curves")
 PACKED = RandomRows(101, 32, packed=True)
 
 
-def plain_varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, **causal):
-    """By torch's contract: (tokens, heads, head size), int32 bounds from 0 to all tokens, and the longest."""
-    assert causal in ({"window_size": (-1, 0)}, {"is_causal": True}) and torch.equal(cu_seq_q, cu_seq_k)
-    assert query.shape == key.shape == value.shape and query.dtype == key.dtype == value.dtype
-    bounds, parts = cu_seq_q.tolist(), []
-    assert cu_seq_q.dtype == torch.int32 and (bounds[0], bounds[-1]) == (0, len(query))
-    for start, end in pairwise(bounds):
-        assert 0 < end - start <= min(max_q, max_k)
-        q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
-        scores = q @ k.mT / q.shape[-1] ** 0.5 + torch.full((end - start,) * 2, -torch.inf).triu(1)
-        parts.append((scores.softmax(-1) @ v).transpose(0, 1))
-    return torch.cat(parts)
-
-
-@pytest.fixture
-def varlen(monkeypatch):
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_varlen_attn_gives_the_masks_logits_and_gradients(varlen, seed):
-    network, results = random_model(seed), []
-    batch = collate([PACKED[3 * seed + index] for index in range(3)])
-    positions = batch.positions + 2 * (seed == 4) * (torch.arange(32) < 5)  # a sequence need not start at 0
-    for network.model.varlen in (False, True):
-        logits = network(batch.inputs, positions)
-        results.append((logits, torch.autograd.grad(logits.square().mean(), list(network.parameters()))))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-def test_varlen_attn_compiles_once_for_any_number_of_conversations_and_the_check_adds_nothing(monkeypatch):
-    def traceable(query, key, value, bounds, *_, **__):
-        own = (torch.arange(len(query))[:, None] >= bounds).sum(1)
-        mask = (own[:, None] == own).tril()
-        return F.scaled_dot_product_attention(
-            *(x.transpose(0, 1) for x in (query, key, value)), mask
-        ).transpose(0, 1)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", traceable)
-    monkeypatch.setattr("training.build._compiler_works", lambda device: True)
-    monkeypatch.setattr(
-        torch, "compile", lambda *args, compile=torch.compile, **more: compile(*args, backend="eager", **more)
-    )
-    with torch._dynamo.config.patch(suppress_errors=False):
-        state = toy_state(rows=2, batch_size=2, compile=True, varlen=True)
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_missing_gradient_of_the_output_layer_is_found(tied, dtype, monkeypatch):
+    config = run_config(toy_config(tie_word_embeddings=tied), toy_recipe(32, 8, 10, "adamw", 1e-2))
+    state, add = started(config, Plan(CPU, dtype, 8)), loss._add_product
+    check_fast_paths(state, PACKED)
+    monkeypatch.setattr(loss, "_add_product", lambda total, a, b: len(total) == 101 or add(total, a, b))
+    with pytest.raises(UserError, match="^the chunked loss differs.* 100% .*(lm_head|embed_tokens)"):
         check_fast_paths(state, PACKED)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            assert all(one_update(state, PACKED, position, 1e-3).finite for position in range(0, 12, 2))
-    torch.compiler.reset()
-    assert state.loss_kernel and not state.events
 
 
-def test_a_wrong_attention_kernel_is_named(monkeypatch):
-    def across_conversations(query, key, value, bounds, _, *most, **causal):
-        whole = bounds[[0, -1]]
-        return plain_varlen(query, key, value, whole, whole, len(query), len(query), **causal)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", plain_varlen)
-    check_fast_paths(state := toy_state(varlen=True), PACKED)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", across_conversations)
-    with pytest.raises(UserError, match="^varlen_attn differs"):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "0.input_layernorm",
+        "1.post_attention_layernorm",
+        "0.self_attn.q_proj",
+        "1.self_attn.k_proj",
+        "1.mlp.up_proj",
+    ],
+)
+def test_a_compiled_layer_that_loses_one_weights_gradient_is_named(name, dtype):
+    state = toy_state(dtype=dtype)
+    state.loss_kernel = fused_gradient
+    check_fast_paths(state, PACKED)
+    weight = state.model.model.layers.get_parameter(f"{name}.weight")
+    weight.register_hook(lambda gradient: gradient * (state.loss_kernel is None))
+    with pytest.raises(UserError, match=f"^torch.compile differs.* 100% .*{name}.*--compile off"):
         check_fast_paths(state, PACKED)
 
 
@@ -159,8 +131,8 @@ def test_a_change_to_the_logits_elsewhere_stops_the_run(toy, edit, monkeypatch):
     assert not list(Path("run").glob("checkpoints/*"))
 
 
-def test_the_check_allows_for_dropout_and_an_auxiliary_loss_and_changes_nothing(varlen, monkeypatch):
-    state, untouched = toy_state(varlen=True), toy_state(varlen=True)
+def test_the_check_allows_for_dropout_and_an_auxiliary_loss_and_changes_nothing(monkeypatch):
+    state, untouched = toy_state(), toy_state()
     mlp, forward = model.SwiGLU.forward, model.Llama.forward
     monkeypatch.setattr(model.SwiGLU, "forward", lambda self, x: F.dropout(mlp(self, x), 0.5, self.training))
     monkeypatch.setattr(
@@ -174,11 +146,11 @@ def test_the_check_allows_for_dropout_and_an_auxiliary_loss_and_changes_nothing(
 def test_the_plain_llama_is_transformers():
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    weights, ids = random_model().state_dict(), torch.randint(101, (150,))
+    weights, ids = random_model().state_dict(), torch.randint(101, (1, 150))
     theirs = LlamaForCausalLM(LlamaConfig(**dataclasses.asdict(toy_config())))
     theirs.load_state_dict(weights)
     torch.testing.assert_close(
-        plain_logits(weights, toy_config(), ids), theirs(ids[None]).logits[0], rtol=0, atol=1e-4
+        plain_logits(weights, toy_config(), ids), theirs(ids).logits, rtol=0, atol=1e-4
     )
 
 
@@ -206,5 +178,5 @@ def test_changed_arithmetic_is_saved_as_a_fork_that_only_its_own_code_opens(toy,
             call("export", "--model", run, "--out", "exported")
         with pytest.raises(SystemExit, match="is a stock LLaMA, and this model.py has been edited"):
             call("eval", "--model", toy.base, "--data", toy.data)
-    with pytest.raises(SystemExit, match="does not implement the changes to LLaMA's arithmetic"):
+    with pytest.raises(SystemExit, match="saved by code that computes something other"):
         call("chat", "--model", run, "--prompt", "hi")

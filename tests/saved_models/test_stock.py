@@ -44,7 +44,7 @@ def fork(monkeypatch):
 
         monkeypatch.setattr(Llama, "__init__", build_fork)
         monkeypatch.setattr(Llama, "forward", forward_fork)
-        for module in ("chat_models", "saved_models.config_json", "saved_models.plain_llama"):
+        for module in ("chat_models", "saved_models.config_json", "saved_models.miniature"):
             monkeypatch.setattr(f"{module}.ModelConfig", ForkConfig)
         return save_random_model()[0]
 

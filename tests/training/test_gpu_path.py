@@ -40,7 +40,7 @@ def test_an_update_stays_on_the_gpu_and_waits_for_it_once(kind, options):
 
 def test_an_update_through_varlen_attn_waits_once_too(monkeypatch):
     monkeypatch.setattr(
-        "torch.nn.attention.varlen.varlen_attn", lambda q, k, v, bounds, *_, **__: q + k + v + bounds[0]
+        model, "varlen_attention", lambda q, k, v, bounds: (q + k + v + bounds[0]).to(v.dtype)
     )
     assert noted_update("packed SFT", varlen=True).syncs == ["a copy to the CPU"]
 
@@ -120,6 +120,7 @@ def test_generation_and_scoring_do_not_use_cudnn_attention(monkeypatch):
         return attend(*args, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr("inference.generation.cache_agrees", lambda *_: True)  # in fp32, which cuDNN refuses
     for _ in Generator(network, 101, Sampling(temperature=0)).generate([1, 2, 3], 2, []):
         assert torch.backends.cuda.cudnn_sdp_enabled()  # the caller's own code is left alone
     summed_loss(network, [1, 2, 3], [False, True, True])

@@ -12,10 +12,13 @@ import torch
 from processes import ranks
 from scripts import call
 from torchao.prototype.quantized_training import int8_mixed_precision as torchao
-from toys import assert_identical, events, log, random_model, series
+from toys import CPU, RandomRows, assert_identical, events, log, one_update, random_model, series, toy_state
 
+from cli import UserError
+from runtime.fast_paths import check_fast_paths
 from training.devices import autocast
-from training.int8 import use_int8
+from training.int8 import check_int8_kernel, use_int8
+from training.loss import fused_gradient
 
 pytestmark = pytest.mark.usefixtures("no_curves")
 
@@ -73,6 +76,32 @@ def test_a_wrong_result_stops_the_run_before_it_begins(toy, monkeypatch):
     with pytest.raises(SystemExit, match="--int8 differs from"):
         toy.train("pretrain", "run", "--int8")
     assert not list(Path("run").glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("wrong", range(3), ids=["output", "input's gradient", "weight's gradient"])
+def test_each_of_the_kernels_three_products_is_checked(wrong, monkeypatch):
+    check_int8_kernel(CPU, torch.bfloat16)
+    product, factors = torchao.scaled_int8_mm, iter(0.9 if number == wrong else 1 for number in range(3))
+    monkeypatch.setattr(torchao, "scaled_int8_mm", lambda *args: product(*args) * next(factors))
+    with pytest.raises(UserError, match="--int8 differs from a plain layer, by 10%.*torchao"):
+        check_int8_kernel(CPU, torch.bfloat16)
+
+
+def test_a_model_that_suffers_from_int8_is_told_so_and_trains():
+    state, rows = toy_state(int8=True), RandomRows(101, 32)
+    state.loss_kernel = fused_gradient
+    check_fast_paths(state, rows)
+    assert not state.events
+    with torch.no_grad():  # one feature dwarfs the rest, as in many trained models
+        for name, weight in state.model.model.layers.named_parameters():
+            if "layernorm" in name:
+                weight[0] = 300
+            elif not name.endswith(("o_proj.weight", "down_proj.weight")):
+                weight[:, 0] = 0
+    check_fast_paths(state, rows)
+    ((_, warning),) = state.events
+    assert "int8's rounding changes this model's gradients" in warning and "torchao" not in warning
+    assert one_update(state, rows, 0, 1e-3).finite
 
 
 @pytest.mark.parametrize(
