@@ -22,12 +22,14 @@ def commands(gpu, nanochat):
     """Each runs in a process of its own, and fails by its exit status."""
     here = ROOT / "benchmarks"
     if gpu:
-        size, numerics = "--preset base --vocab_size 32000", ""
+        size = "--preset base --vocab_size 32000"
+        numerics = ""
         speed = "--length 1024 --rows 128 --passes 8"
         memory = "'--shape=--preset base --max_seq_len 1024' --rows 32 --vocab_size 32000"
         race = "--sizes 512x8 --head_dim 64 --length 1024 --rows 32 --tokens 3e7 --scales 1"  # `small`
     else:
-        size, numerics = "--preset tiny --vocab_size 2001", "--length 32 --backend eager"
+        size = "--preset tiny --vocab_size 2001"
+        numerics = "--length 32 --backend eager"
         speed = "--length 32 --rows 2 --repeats 1"
         memory = "'--shape=--dim 64 --n_layers 2 --max_seq_len 32' --rows 4 --vocab_size 5001"
         race = "--sizes 32x1 --length 32 --rows 4 --tokens 2560 --scales 1 --source 0.2 512 --eager"
@@ -57,7 +59,8 @@ def run(command, write):
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen([sys.executable, *command], cwd=folder, env=environment, **output) as process,
     ):
-        (watchdog := threading.Timer(_MOST_SECONDS, process.kill)).start()
+        watchdog = threading.Timer(_MOST_SECONDS, process.kill)
+        watchdog.start()
         try:
             for line in process.stdout:
                 write(line.rstrip())
@@ -82,7 +85,8 @@ def main():
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{unknown.pop()} is not a part. Use {', '.join(parts)}.")
     device = torch.cuda.get_device_name() if gpu else "No GPU was found: the CPU, at toy size"
-    failed, report = [], Path("out/gpu-check.md")
+    failed = []
+    report = Path("out/gpu-check.md")
     report.parent.mkdir(exist_ok=True)
     with report.open("w", encoding="utf-8") as file:
 
@@ -95,10 +99,10 @@ def main():
             start = time.monotonic()
             write(f"\n## {name}\n\n```")
             status = run(parts[name], write)
-            failed += [name] * bool(status)
-            write(
-                f"```\n\n{name}: {f'FAILED ({status})' if status else 'ok'}, {time.monotonic() - start:.0f} s"
-            )
+            if status:
+                failed.append(name)
+            verdict = f"FAILED ({status})" if status else "ok"
+            write(f"```\n\n{name}: {verdict}, {time.monotonic() - start:.0f} s")
     print(f"wrote {report}")
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 

@@ -32,12 +32,14 @@ def gradients(model, scale=1.0):
 def plain_gradients(run, rows, dtype):
     """Of the next update: eager, each conversation alone, with no mask and no TF32."""
     batch = [rows[run.position + index] for index in range(COUNT)]
-    count, total = int(sum((row.targets != IGNORE).sum() for row in batch)), 0.0
+    count = sum(int((row.targets != IGNORE).sum()) for row in batch)
+    total = 0.0
     torch.set_float32_matmul_precision("highest")
     for row in batch:
         starts = [] if row.positions is None else np.flatnonzero(row.positions == 0)[1:].tolist()
-        parts = (torch.from_numpy(part).to(DEVICE).tensor_split(starts) for part in row[:2])
-        for inputs, targets in zip(*parts, strict=True):
+        all_inputs = torch.from_numpy(row.inputs).to(DEVICE).tensor_split(starts)
+        all_targets = torch.from_numpy(row.targets).to(DEVICE).tensor_split(starts)
+        for inputs, targets in zip(all_inputs, all_targets, strict=True):
             with (
                 torch.compiler.set_stance("force_eager"),
                 torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32),
@@ -47,6 +49,11 @@ def plain_gradients(run, rows, dtype):
             (loss * run.state.loss_scale).backward()
             total += loss.item()
     return total, gradients(run.model, run.state.loss_scale)
+
+
+def errors(found, exact):
+    """Relative, by weight."""
+    return {name: ((found[name] - grad).norm() / grad.norm()).item() for name, grad in exact.items()}
 
 
 def faults(config, rows):
@@ -60,16 +67,15 @@ def faults(config, rows):
     print(f"  the start-up check takes {time.perf_counter() - start:.2f} s")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         update = accumulate_gradients(run, run.script.forward_backward)
-    found, recompiled = gradients(run.model), stats["unique_graphs"] - graphs
+    found = gradients(run.model)
+    recompiled = stats["unique_graphs"] - graphs
     attention = sorted(
         event.key for event in profile.key_averages() if re.search("_scaled_dot_product|varlen", event.key)
     )
     loss, exact = plain_gradients(run, rows, torch.float32)
     rounded = exact if torch.float32 == DTYPE else plain_gradients(run, rows, DTYPE)[1]
-    ours, plain = (
-        {name: ((one[name] - exact[name]).norm() / exact[name].norm()).item() for name in exact}
-        for one in (found, rounded)
-    )
+    ours = errors(found, exact)
+    plain = errors(rounded, exact)
     print(f"  loss {update.loss:.4f}, and {loss:.4f} in fp32; attention: {', '.join(attention)}")
     print(
         f"  worst gradient: off by {max(ours.values()):.2%}, and {max(plain.values()):.2%} by autocast alone"
@@ -96,7 +102,8 @@ def main():
     parser.add_argument("--backend", help="torch.compile's, in place of Inductor")
     options = parser.parse_args()
     torch.compiler.set_stance(force_backend=options.backend)
-    config, failed = default_config(options.preset, options.vocab_size, options.length), False
+    config = default_config(options.preset, options.vocab_size, options.length)
+    failed = False
     grouped = replace(config, num_hidden_layers=2, num_key_value_heads=2)
     cases = {"pretraining": (config, False), "grouped heads": (grouped, False), "packed SFT": (grouped, True)}
     for name, (shape, packed) in cases.items():

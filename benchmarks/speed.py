@@ -4,6 +4,7 @@ import argparse
 import functools
 import gc
 import importlib.util
+import math
 import random
 import tempfile
 from pathlib import Path
@@ -31,7 +32,7 @@ DTYPE = pick_dtype("auto", DEVICE)
 
 
 def ours(config, rows, options, compile=False, plan=None, **flags):
-    sizes = {"total_batch_size": options.rows, "batch_size": -(-options.rows // options.passes)}
+    sizes = {"total_batch_size": options.rows, "batch_size": math.ceil(options.rows / options.passes)}
     return Ours(config, rows, plan, compile="on" if compile else "off", **sizes, **flags)
 
 
@@ -56,29 +57,36 @@ def release():
 
 def race(title, builders, config, options):
     """On a CPU the contestants take turns. A GPU is steadier and smaller, so it holds one at a time."""
-    side, tokens = 8192 if DEVICE.type == "cuda" else 4 * config.hidden_size, options.rows * options.length
+    on_gpu = DEVICE.type == "cuda"
+    side = 8192 if on_gpu else 4 * config.hidden_size  # of the matrices that measure the ceiling
+    tokens = options.rows * options.length
 
     def product():
         matrix = torch.randn(side, side, device=DEVICE, dtype=DTYPE)
         return lambda: [matrix @ matrix for _ in range(4)]
 
-    builders, times, peaks = builders | {"product": product}, {}, {}
-    for names in [[name] for name in builders] if DEVICE.type == "cuda" else [builders]:
+    builders = builders | {"product": product}
+    heats = [[name] for name in builders] if on_gpu else [list(builders)]
+    times = {}
+    peaks = {}
+    for names in heats:
         jobs = {name: builders[name]() for name in names}
-        times |= interleaved(jobs, options.repeats, 3 if DEVICE.type == "cuda" else 1)
+        times |= interleaved(jobs, options.repeats, 3 if on_gpu else 1)
         peaks |= {name: peak_bytes(job, DEVICE) for name, job in jobs.items()}
         del jobs
         release()
     ceiling = 8 * side**3 / times.pop("product")[0]
-    flops, hardware = flops_per_token(config, options.length) * tokens, target_hardware(TrainSettings())
+    flops = flops_per_token(config, options.length) * tokens
+    hardware = target_hardware(TrainSettings())
     first = next(iter(times))
     print(f"{title}, {options.rows} x {options.length}; matrix products reach {ceiling / 1e9:,.0f} GFLOP/s")
     for name, (seconds, spread) in times.items():
         line = f"  {name:16} {tokens / seconds:9,.0f} tokens/s (spread {spread:3.0%})"
         line += f"  {times[first][0] / seconds:.2f}x {first}  {flops / seconds / ceiling:.0%} of the ceiling"
         line += f"  step peak {peaks[name] / GIB:.2f} GiB beyond weights and optimizer"
-        peak = hardware.gpu and hardware.peak_flops()
-        print(line + (f"  utilisation (MFU) {flops / seconds / peak:.0%}" if peak else ""), flush=True)
+        if hardware.gpu:
+            line += f"  utilisation (MFU) {flops / seconds / hardware.peak_flops():.0%}"
+        print(line, flush=True)
 
 
 def rivals(config, options, names, compile):
@@ -90,29 +98,27 @@ def rivals(config, options, names, compile):
             return fitted(*nanochat(options.nanochat, config, DEVICE, compile), batch, options.passes)
         return fitted(*peer(name, config, DEVICE, DTYPE, compile), batch, options.passes)
 
+    if options.nanochat:
+        names = [*names, "nanochat"]
     return {name: functools.partial(build, name) for name in names}
 
 
 def pretraining(config, options):
     """Like against like: all eager, or all compiled."""
-    names = ["plain", *options.peers] + ["nanochat"] * bool(options.nanochat)
-    builders = rivals(config, options, names, options.compile)
+    rows = RandomRows(config.vocab_size, options.length)
+    builders = rivals(config, options, ["plain", *options.peers], options.compile)
     for name in ("adamw", "muon"):
         builders[f"ours, {name}"] = functools.partial(
-            ours,
-            config,
-            RandomRows(config.vocab_size, options.length),
-            options,
-            options.compile,
-            optimizer=name,
+            ours, config, rows, options, options.compile, optimizer=name
         )
     race(f"pretraining, {'compiled' if options.compile else 'eager'}", builders, config, options)
 
 
 def defaults(config, options):
     """All compiled on a GPU, with --int8 too where torchao is installed."""
-    compile, rows = DEVICE.type == "cuda", RandomRows(config.vocab_size, options.length)
-    builders = rivals(config, options, ["plain"] + ["nanochat"] * bool(options.nanochat), compile)
+    compile = DEVICE.type == "cuda"
+    rows = RandomRows(config.vocab_size, options.length)
+    builders = rivals(config, options, ["plain"], compile)
     builders["ours"] = functools.partial(ours, config, rows, options, compile)
     if importlib.util.find_spec("torchao") and torch.float16 != DTYPE:
         builders["ours, --int8"] = functools.partial(ours, config, rows, options, compile, int8=True)
@@ -155,16 +161,17 @@ def sft(config, options):
     groups = [chats[start : start + 16] for start in range(0, len(chats) - 15, 16)]
     longest = [max(len(inputs) for inputs, _ in group) for group in groups]
     mean = round(np.mean(longest))
-    typical = min(zip(longest, groups, strict=True), key=lambda pair: abs(pair[0] - mean))
+    typical = np.abs(np.array(longest) - mean).argmin()
     update = peer("plain", config, DEVICE, DTYPE)[1]
     jobs = {
         f"padded to {options.length}": functools.partial(
             update, *padded(chats[: options.rows], options.length)
         ),
-        "padded to the longest of 16": functools.partial(update, *padded(typical[1], typical[0])),
+        "padded to the longest of 16": functools.partial(update, *padded(groups[typical], longest[typical])),
         "ours, packed": ours(config, rows, options, optimizer="adamw"),
     }
-    per_update = dict(zip(jobs, (options.rows, 16, options.rows * len(chats) / len(rows)), strict=True))
+    when_packed = options.rows * len(chats) / len(rows)
+    per_update = dict(zip(jobs, (options.rows, 16, when_packed), strict=True))  # conversations
     times = interleaved(jobs, options.repeats)
     print(f"sft, eager, AdamW: {len(chats):,} conversations in {len(rows):,} rows, longest of 16: {mean}")
     rates = {name: per_update[name] / seconds for name, (seconds, _) in times.items()}
@@ -176,7 +183,8 @@ def sft(config, options):
 
 
 def generation(config, options):
-    prompt, count = list(range(10, 42)), 128
+    prompt = list(range(10, 42))
+    count = 128
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder), peer("plain", config, DEVICE, DTYPE)[0], load_tokenizer(prepare_sample()))
         model = load_model(Path(folder), DEVICE, DTYPE)
@@ -191,7 +199,8 @@ def generation(config, options):
             from transformers import AutoModelForCausalLM
 
             theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE)
-            theirs.generation_config.eos_token_id, ids = None, torch.tensor([prompt], device=DEVICE)
+            theirs.generation_config.eos_token_id = None
+            ids = torch.tensor([prompt], device=DEVICE)
             jobs["transformers"] = lambda: theirs.generate(ids, max_new_tokens=count, do_sample=False)
         times = interleaved(jobs, 2 * options.repeats - 1)
     print(f"generation, greedy, {count} tokens after {len(prompt)}")
