@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from cli import UserError
+from cli import UserError, flags_for
 from corpus.reading import record_shapes as shapes
 from corpus.reading.cleaning import ROLES, clean
 from corpus.reading.containers import container
@@ -21,6 +21,7 @@ from corpus.reading.markers import MARKER, split_documents, without_markers
 from corpus.reading.parsing import parse_file
 from corpus.reading.placeholders import refuse_placeholders
 from corpus.reading.records import (
+    TOO_LARGE,
     WRONG_ENCODING,
     BadRecord,
     Fields,
@@ -195,8 +196,8 @@ class Reader:
         return Header([named, *layout.headers] if self._rules.mixes_layouts else [named])
 
     def _spare(self) -> "Reader":
-        """For looking ahead: it stops at no bad record, and what it counts is not kept."""
-        return replace(self, skip_bad_records=True, round_trip=None)
+        """One with the same flags, whose counts are not kept."""
+        return _LookAhead(**flags_for(Reader, self))
 
     def _remedy(self, record: Fields, layout: Layout, read: _Read) -> str:
         return remedy_for(record, layout, self._named(layout), partial(read, self._spare()))
@@ -233,7 +234,7 @@ class Reader:
                     firsts += islice(replace(self).records(path, self._header(layout)), 1)
                 except UserError:
                     return  # this file may be the one that is meant, and reading it will say what is wrong
-        if firsts:
+        if firsts and not any(_has_all(record, named) for _, record in firsts):
             place, record = firsts[0]
             flag = next(flag for flag, name in named.items() if name not in record)
             raise UserError(
@@ -286,6 +287,19 @@ class Reader:
         if not self.skip_bad_records:
             raise RefusedRecord(place, error) from None
         self.counts[f"bad record: {error.cause}"] += 1
+
+
+class _LookAhead(Reader):
+    """Passes over bad records, but not so far that a refusal has to wait for a huge file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.skip_bad_records = True
+
+    def reject(self, place: Location, error: BadRecord) -> None:
+        if error is TOO_LARGE or self.counts.total() >= _LOOK_AHEAD:
+            raise RefusedRecord(place, error)
+        super().reject(place, error)
 
 
 def _has_all(record: Fields, named: Names) -> bool:
