@@ -1,7 +1,8 @@
 """Two endurance checks of the promise that a run is never lost and never lies.
 
-faults: kills, signals, full disks, damage, moves, swaps and changes of precision, at random over each kind of
-    run. It must end bit-identical to an undisturbed twin, or close to it if the precision changed.
+faults: kills, signals, full disks, pauses, second launches, damage, moves, swaps and changes of precision, at
+    random over each kind of run, from its start-up on. It must end bit-identical to an undisturbed twin, or
+    close to it if the precision changed. A run under --hours must use its time, and complete its decay.
 rates: learning rates from 1e-4 to 1e6. No run may succeed with a dead model, or fail while its loss fell.
 """
 
@@ -24,6 +25,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -35,12 +37,13 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 import cli
+import runtime.run
 from corpus.finetuning import load_finetuning
 from corpus.pretraining import load_pretraining
 from corpus.rows import DATA_VERSION
 from corpus.sample import SAMPLE_CHATS, SAMPLE_DIR, SAMPLE_PAIRS, prepare_sample
 from inference.opening import load_model
-from runtime.curves import read_metrics
+from runtime.curves import read_metrics, series, whole_history
 from saved_models.locate import list_checkpoints
 from saved_models.weights import read_weights
 from tokenizer.load import load_tokenizer
@@ -70,13 +73,26 @@ DURING = [
     "full disk",
     "closed pipe",
     "folder taken",
+    "second launch",
+    "pause in an update",
+    "pause in a validation",
 ]
+AT_START_UP = ["SIGKILL", "SIGTERM", "SIGKILL in a save", "full disk", "second launch", "pause"]
+START_UP = "start-up: "
+FAULTS = DURING + [START_UP + fault for fault in AT_START_UP]
+# Runs live on a clock of their own, so that a busy machine changes nothing.
+CLOCK = SimpleNamespace(now=0.0, pause=0.0)
+BUDGET, UPDATE_SECONDS, PAUSE_SECONDS = 3600, 40, 400
 
 
 class Job(NamedTuple):
     command: str
     continued: bool = False  # from a run of that command, in parent/
     unfinished_base: bool = False  # so that it starts from a checkpoint, of which it keeps a copy
+
+    @property
+    def is_timed(self):
+        return "--hours" in self.command
 
     @property
     def has_base(self):
@@ -90,6 +106,8 @@ class Job(NamedTuple):
 LORA = f"{SFT} --init_from base --lora_rank 4"
 JOBS = {
     "pretraining": Job(PRETRAIN),
+    "timed pretraining": Job(f"{PRETRAIN} --hours 1"),
+    "SFT of two files": Job(f"sft --data chats.jsonl few.jsonl --data_weights 3 1 {COMMON} --init_from base"),
     "SFT": Job(f"{SFT} --init_from base", unfinished_base=True),
     "LoRA": Job(LORA),
     "LoRA of a checkpoint": Job(LORA, unfinished_base=True),
@@ -102,9 +120,21 @@ JOBS = {
 }
 
 
-def strike(fault, generator, home):
-    """From inside the run, in the midst of an update."""
-    if fault in SIGNALS:
+def strike(fault, generator, home, command):
+    """From inside the run: in the midst of an update, or of its start-up."""
+    if fault == "second launch":
+        try:
+            script(command)
+            raise AssertionError("a second launch was not refused")
+        except SystemExit as refusal:
+            assert "in use by a live run" in str(refusal), refusal
+    elif fault == "pause":
+        CLOCK.now += BUDGET
+    elif fault == "pause in an update":
+        CLOCK.now += PAUSE_SECONDS
+    elif fault == "pause in a validation":
+        CLOCK.pause = PAUSE_SECONDS
+    elif fault in SIGNALS:
         threading.Timer(generator.uniform(0, 0.03), os.kill, (os.getpid(), SIGNALS[fault])).start()
     elif fault == "SIGKILL in a save":
         flushes = itertools.count(generator.randrange(12), -1)
@@ -117,7 +147,7 @@ def strike(fault, generator, home):
                 os.rename(home / name, home / f"{name}_away")
     elif fault == "full disk":
         resource.setrlimit(
-            resource.RLIMIT_FSIZE, (generator.choice([500, 5000, 30_000]), resource.RLIM_INFINITY)
+            resource.RLIMIT_FSIZE, (generator.choice([500, 1000, 5000, 30_000]), resource.RLIM_INFINITY)
         )
     elif fault == "closed pipe":
         reading, writing = os.pipe()
@@ -129,20 +159,34 @@ def strike(fault, generator, home):
         os.mkdir(home / "run")
 
 
-def script(command, in_update=lambda run: None):
+def script(command, in_update=lambda run: None, in_start_up=lambda: None):
     """As from a shell, but without the plot, which is most of a toy launch."""
     name, *flags = command.split()
     module = importlib.import_module(name)
-    accumulate = module.accumulate_gradients
+    accumulate, build, validate = module.accumulate_gradients, module.build_model, runtime.run.validate
 
-    def watched(run, step):
+    def watched_update(run, step):
         update = accumulate(run, step)
+        CLOCK.now += UPDATE_SECONDS
         in_update(run)
         return update
 
+    def watched_start_up(*arguments):
+        in_start_up()
+        return build(*arguments)
+
+    def watched_validation(*arguments):
+        CLOCK.now += CLOCK.pause
+        CLOCK.pause = 0.0
+        return validate(*arguments)
+
     with (
         mock.patch.object(sys, "argv", [f"{name}.py", *flags]),
-        mock.patch.object(module, "accumulate_gradients", watched),
+        mock.patch.object(module, "accumulate_gradients", watched_update),
+        mock.patch.object(module, "build_model", watched_start_up),
+        mock.patch("runtime.run.validate", watched_validation),
+        mock.patch("runtime.time_budget.time", SimpleNamespace(monotonic=lambda: CLOCK.now)),
+        mock.patch("runtime.resume.launch_time", lambda: CLOCK.now),
         mock.patch("runtime.logger.draw_curves"),
     ):
         cli.launch(module.main, module.Settings)
@@ -158,28 +202,42 @@ class Outcome(NamedTuple):
 def launch(command, fault=None, seed=0, directory="."):
     """In a process of its own, forked from one that has imported the libraries."""
     generator, home = random.Random(seed), Path.cwd()
-    updates, fatal_update = multiprocessing.RawValue(ctypes.c_int), generator.randint(1, 6)
+    updates, struck = multiprocessing.RawValue(ctypes.c_int), multiprocessing.RawValue(ctypes.c_bool)
+    fatal_update = generator.randint(1, 6)
+
+    def hit(kind):
+        struck.value = True
+        strike(kind, generator, home, command)
+
+    def in_start_up():
+        if fault and fault.startswith(START_UP):
+            hit(fault.removeprefix(START_UP))
 
     def in_update(run):
         dtype, scale = run.state.plan.dtype, run.state.loss_scale
         assert "--dtype" not in command or f"--dtype {str(dtype).removeprefix('torch.')}" in command
         assert scale >= LEAST_LOSS_SCALE if dtype == torch.float16 else scale == 1, (dtype, scale)
         updates.value += 1
-        if updates.value == fatal_update:
-            strike(fault, generator, home)
+        if fault in DURING and updates.value == fatal_update:
+            hit(fault)
+        is_waiting = CLOCK.pause and run.config.settings.hours
+        if (
+            fault and updates.value > fatal_update + 1 and not is_waiting
+        ):  # it has survived, so on to the next
+            os.kill(os.getpid(), signal.SIGTERM)
 
     def child():
         for stream, path in ((1, os.devnull), (2, "errors.txt")):
             os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), stream)
         os.chdir(directory)
-        script(command, in_update)
+        script(command, in_update, in_start_up)
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join()
-    struck, errors = bool(fault) and updates.value >= fatal_update, Path("errors.txt").read_text()
+    errors = Path("errors.txt").read_text()
     assert "Traceback" not in errors or errors.rstrip().endswith("ZeroDivisionError"), errors
-    return Outcome(process.exitcode, updates.value > 0, struck, errors)
+    return Outcome(process.exitcode, updates.value > 0, struck.value, errors)
 
 
 def succeed(command):
@@ -204,6 +262,7 @@ class Victim:
         self.dtype, self.dtypes_used = "float32", set()
         self.base, self.base_is_swapped, self.parent_is_swapped = Path("base"), False, False
         self.names_base = self.is_elsewhere = False  # at the next launch
+        self.undamaged = {}  # each file that has been cut short, as it was
         self.seen = collections.Counter()
         for folder in ("run", *Path().glob("base*")):
             shutil.rmtree(folder, ignore_errors=True)
@@ -216,7 +275,7 @@ class Victim:
         if self.job.unfinished_base:  # a checkpoint, as its own run may prune it
             replace_folder(self.base, f"kept/{which}/checkpoints/step_000040")
 
-    def launch(self, fault=None):
+    def launch(self, fault=None, flags=""):
         script, begun = self.job.command.split()[0], Path("run/settings.json").exists()
         home = Path(".." if self.is_elsewhere else ".")
         if self.is_elsewhere or (begun and self.generator.random() < 0.3):
@@ -224,8 +283,8 @@ class Victim:
         elif self.job.continued:
             command = f"{script} --continue_from parent --max_steps 46 {INTERVALS}"
         else:
-            command = f"{self.job.command} --max_steps 40 {INTERVALS}"
-        command += f" --out_dir {home / 'run'} --dtype {self.dtype}"
+            command = f"{self.job.command} {'' if self.job.is_timed else '--max_steps 40'} {INTERVALS}"
+        command += f" --out_dir {home / 'run'} --dtype {self.dtype} {flags}"
         if self.names_base:
             command += f" --init_from {home / self.base}"
         outcome = launch(command, fault, self.generator.random(), "elsewhere" if self.is_elsewhere else ".")
@@ -245,7 +304,7 @@ class Victim:
         while True:
             if self.generator.random() < 0.7:
                 self.meddle()
-            fault = self.generator.choice(DURING)
+            fault = self.generator.choice(FAULTS)
             outcome = self.launch(fault)
             if self.base_is_swapped and self.job.needs_base:
                 assert outcome.status == 1 and not outcome.trained, "a swapped base was not refused"
@@ -254,15 +313,20 @@ class Victim:
             for name in ("run", "tokens", "data/cache"):
                 if Path(f"{name}_away").exists():
                     os.rename(f"{name}_away", name)
+            self.seen[fault] += outcome.struck
             if outcome.status == 0:
                 return
-            if outcome.struck:
-                self.seen[fault] += 1
-            else:
+            if not outcome.struck:
                 self.follow_advice(outcome.errors)
 
     def follow_advice(self, errors):
-        if self.parent_is_swapped and "parent/" in errors:
+        if "Restore one from a copy" in errors:
+            assert self.undamaged, f"refused with no damage: {errors}"
+            for path, content in self.undamaged.items():
+                if path.exists() and path.stat().st_size == 100:
+                    path.write_bytes(content)
+            self.undamaged.clear()
+        elif self.parent_is_swapped and "parent/" in errors:
             replace_folder("parent", f"kept/{self.name}")
             self.parent_is_swapped = False
         elif self.base_is_swapped:
@@ -292,8 +356,25 @@ class Victim:
     def damage_checkpoint(self):
         saved = list_checkpoints(Path("run"))
         if saved:
-            os.truncate(self.generator.choice(sorted(saved[-1].glob("*.safetensors"))), 100)
+            path = self.generator.choice(sorted(saved[-1].glob("*.safetensors")))
+            if path.stat().st_size > 100:
+                self.undamaged[path] = path.read_bytes()
+                os.truncate(path, 100)
         return bool(saved)
+
+    def delete_checksums(self):
+        found = list(Path("run").glob("checkpoints/step_*/checksums.json"))
+        for path in found:
+            path.unlink()
+        return bool(found)
+
+    def swap_entries(self):
+        if "few.jsonl" not in self.job.command or not Path("run/settings.json").exists():
+            return False
+        self.is_elsewhere = False
+        outcome = self.launch(flags="--data few.jsonl chats.jsonl")
+        assert outcome.status == 1 and not outcome.trained, "an inverted mix was not refused"
+        return True
 
     def move_run(self):
         if not Path("run").exists():
@@ -341,6 +422,8 @@ class Victim:
 BETWEEN = {
     "settings emptied": Victim.empty_settings,
     "checkpoint damaged": Victim.damage_checkpoint,
+    "checksums deleted": Victim.delete_checksums,
+    "entries of --data swapped": Victim.swap_entries,
     "run moved": Victim.move_run,
     "resumed from another directory": Victim.go_elsewhere,
     "precision changed": Victim.change_precision,
@@ -381,8 +464,21 @@ def undisturbed(name, generator):
     return twin, (twin.weights - flat_weights(oldest)).norm().item()
 
 
+def check_schedule():
+    history = whole_history(Path("run"))
+    rates = [lr for _, lr in series(history, "lr")]
+    _, seconds = series(history, "seconds")[-1]
+    decay = rates[rates.index(max(rates)) :]
+    assert seconds > 0.95 * BUDGET, f"it finished after {seconds} s"
+    assert all(later <= earlier + 1e-12 for earlier, later in itertools.pairwise(decay)), rates
+    assert rates[-1] <= max(rates) / 2, rates
+
+
 def compare(victim, twin, moved):
     """Returns the distance and the gap in loss, where a change of precision allows any."""
+    if victim.job.is_timed:  # its length follows the clock, so it has no twin
+        check_schedule()
+        return 0, 0
     ours = result()
     if victim.dtypes_used == {"float32"} and victim.dtype == "float32":
         assert ours.files == twin.files, "final/ differs from the twin's"
@@ -412,11 +508,12 @@ def faults(count, generator, names):
                 victim.finish()
             gaps.append(compare(victim, twin, moved))
             seen += victim.seen
-        line = (
-            f"{name}: {seen.total()} faults over {len(gaps)} runs, {gaps.count((0, 0))} of them bit-identical"
-        )
         distance, gap = map(max, zip(*gaps, strict=True))
-        print(f"{line}; at most {distance:.1%} apart in weights and {gap:.4f} in val_loss", flush=True)
+        verdict = f"{gaps.count((0, 0))} of them bit-identical; "
+        verdict += f"at most {distance:.1%} apart in weights and {gap:.4f} in val_loss"
+        if JOBS[name].is_timed:
+            verdict = "each of which used its time and ended its decay"
+        print(f"{name}: {seen.total()} faults over {len(gaps)} runs, {verdict}", flush=True)
         everything += seen
         all_runs += len(gaps)
     print(f"{everything.total()} faults over {all_runs} runs:", dict(everything.most_common()))
@@ -490,7 +587,7 @@ def warm_up():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", nargs="?", choices=["faults", "rates"], default="faults")
-    parser.add_argument("--count", "--kills", type=int, help="1,000 faults, or 61 rates")
+    parser.add_argument("--count", "--kills", type=int, help="2,000 faults, or 61 rates")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="for faults")
     options = parser.parse_args()
@@ -501,10 +598,11 @@ if __name__ == "__main__":
     shutil.copytree(SAMPLE_DIR, "tokens")
     shutil.copy(SAMPLE_CHATS, "chats.jsonl")
     shutil.copy(SAMPLE_PAIRS, "pairs.jsonl")
+    Path("few.jsonl").write_text('{"prompt": "Who are you?", "answer": "Pebble."}\n')
     Path("held_out.jsonl").write_bytes(b"".join(SAMPLE_PAIRS.read_bytes().splitlines(True)[:4]))
     warm_up()
     if options.part == "faults":
-        faults(options.count or 1000, random.Random(options.seed), options.jobs)
+        faults(options.count or 2000, random.Random(options.seed), options.jobs)
     else:
         rates(options.count or 61, random.Random(options.seed))
     shutil.rmtree(scratch)

@@ -10,7 +10,7 @@ from runtime.checkpoints import healthy_checkpoint, is_foreign, sound_checkpoint
 from runtime.curves import read_metrics
 from runtime.progress import read_progress
 from runtime.run_config import RunConfig
-from runtime.run_folder import refuse_if_live
+from runtime.run_folder import RunFolder
 from runtime.settings_file import Record, another_run, read_record
 from runtime.stored_flags import (
     continued_settings,
@@ -40,15 +40,20 @@ def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> Ru
     if flags.hours and flags.max_steps:
         raise UserError("--hours takes the place of --max_steps. Leave one of them out.")
     folder = flags.out_dir or (_newest_unfinished(kind) if flags.resume else None)
+    finished = folder is not None and on_main(_has_sound_final, folder)
+    # Before the record is read, so that no other launch can change it from here on.
+    owned = RunFolder(folder) if folder and not (finished or flags.dry_run) else None
     record = read_record(folder) if folder else None
     if folder and record:
-        config = _resumed(flags, kind, folder, record)
+        finished = finished or on_main(_has_sound_final, folder)  # the last owner may have just ended
+        config = _resumed(flags, kind, folder, record, finished)
     elif flags.resume:
         raise UserError(f"--resume: {folder} holds no run.")
     elif flags.continue_from:
         config = _continued(flags, kind, Path(flags.continue_from).expanduser())
     else:
         config = _new(flags, kind, after)
+    config.folder = owned
     config.started = started
     config.source_fingerprint = config.record["identity"]["weights"]
 
@@ -92,17 +97,15 @@ def _starting_model(flags: TrainSettings, after: str | None) -> Path | None:
     return None
 
 
-def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record) -> RunConfig:
+def _resumed(flags: TrainSettings, kind: str, folder: Path, record: Record, finished: bool) -> RunConfig:
     if record["kind"] != kind:
         raise UserError(f"{folder} holds a run of {record['kind']}.py. Choose another --out_dir.")
-    on_main(refuse_if_live, folder)
     settings = resumed_settings(flags, folder, record)
     if flags.gradient_accumulation_steps and rank() == 0:
         notice(f"the total batch stays {settings.total_batch_size} sequences, as at the run's first launch")
 
     identity = record["identity"]
     parent = Path(settings.continue_from) if settings.continue_from else None
-    finished = on_main(_has_sound_final, folder)
     checkpoint = on_main(_checkpoint_to_resume, folder, record["id"], parent, finished) or parent
     if parent and checkpoint == parent and not is_same_model(parent, identity["parent"]):
         raise UserError(f"this run goes on from {parent}, which is gone or holds other weights. Put it back.")
@@ -193,7 +196,8 @@ def _new_record(flags: TrainSettings, kind: str, data_version: int, identity: Re
 
 def _has_sound_final(folder: Path) -> bool:
     """A damaged one is rebuilt from the checkpoints."""
-    return (folder / "final").exists() and not is_damaged(folder / "final")
+    is_run = (folder / "settings.json").exists()
+    return is_run and (folder / "final").exists() and not is_damaged(folder / "final")
 
 
 def _stored_source(name: str | None, run: Path, checkpoint: Path | None, has_moved: bool) -> Path | None:

@@ -27,7 +27,7 @@ from runtime.memory import in_gib
 from runtime.nan_report import report_nan
 from runtime.progress import Progress, current_recipe
 from runtime.run_config import RunConfig, passes_over_the_data
-from runtime.run_folder import RunFolder, hold_folder, remove_run
+from runtime.run_folder import RunFolder, new_folder, remove_run
 from runtime.settings_file import Record
 from runtime.state_dicts import OptimizerStates
 from runtime.time_budget import Clock
@@ -56,12 +56,13 @@ SAVE_SECONDS = 600  # the longest that a run goes without saving
 def start_run(
     config: RunConfig, plan: Plan, model: Llama, optimizers: list[Optimizer], data: Data, objective: Objective
 ) -> Iterator["Run"]:
-    """Take the run's folder, and load its newest checkpoint. Afterwards write final/, or save on an error."""
+    """Load the run's newest checkpoint, if it has one. Afterwards write final/, or save on an error."""
     for name in config.settings.report_to:
         import_extra(name, name)
     _read_held_out(data, config.recipe)
     state = train_state(config, plan, objective, model, optimizers)
-    with cap_memory(plan.device), hold_folder(config.settings.out_dir, config.record["kind"]) as folder:
+    folder = config.folder or RunFolder(on_main(new_folder, config.record["kind"]))
+    with cap_memory(plan.device):
         run = Run(config, state, data, folder)
         try:
             with on_signals(run.on_signal, "SIGINT", *STOP_SIGNALS):

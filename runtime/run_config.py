@@ -10,6 +10,7 @@ from corpus.rows import Data
 from runtime.hardware import speed_under_hours
 from runtime.older_formats import older_places
 from runtime.progress import read_progress
+from runtime.run_folder import RunFolder
 from runtime.settings_file import Record, another_run, read_record
 from saved_models.locate import run_folder_of
 from storage import as_json
@@ -23,6 +24,7 @@ class RunConfig(TrainConfig):
     """A TrainConfig, with what ties it to a run's folder."""
 
     record: Record = field(default_factory=dict)  # what settings.json holds; see docs/formats.md
+    folder: RunFolder | None = None  # --out_dir, locked. Without that flag, `start_run` makes a new one
     parent_recipe: Recipe | None = None  # at the first launch of a continued run
     finished: bool = False  # at an earlier launch
     started: float = 0.0  # the time.monotonic() at which this launch began

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from cli import UserError
 from training.devices import pick_device
 
 _T = TypeVar("_T")
+_HELD: ContextVar[ExitStack] = ContextVar("start-up belongs inside `with process_group(...)`")
 
 
 def rank() -> int:
@@ -26,6 +28,19 @@ def world_size() -> int:
 
 @contextmanager
 def process_group(device_name: str) -> Iterator[None]:
+    """The span of a launch, on any number of ranks."""
+    with ExitStack() as held, _connected(device_name):
+        held.callback(_HELD.reset, _HELD.set(held))
+        yield
+
+
+def hold_until_exit(resource: AbstractContextManager[None]) -> None:
+    """Such as a lock: it is taken now, and let go when `process_group` ends, however that ends."""
+    _HELD.get().enter_context(resource)
+
+
+@contextmanager
+def _connected(device_name: str) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield
         return

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 
 import faults
 import pytest
 from faults import interrupt
-from toys import metrics, series, snapshot
+from toys import metrics, recorded, series, snapshot
 
 import pretrain
 from runtime.run import Run
@@ -70,3 +71,28 @@ def test_a_run_folder_holds_what_the_manual_says(toy):
         list(series(toy.base, "val_loss")) == [0, 10, 20]
         and series(toy.base, "loss")[20] < series(toy.base, "loss")[1]
     )
+
+
+@pytest.mark.parametrize(
+    "kind, slow_part", [("pretrain", "load_data"), ("sft", "load_data"), ("dpo", "give_reference")]
+)
+def test_a_second_launch_is_refused_while_the_first_is_still_starting(toy, kind, slow_part, monkeypatch):
+    script = import_module(kind)
+    real = getattr(script, slow_part)
+
+    def launch_again(*args):
+        monkeypatch.setattr(script, slow_part, real)
+        with pytest.raises(SystemExit, match="run is in use by a live run"):
+            toy.train(kind, "run", "--seed", 1, steps=1)
+        return real(*args)
+
+    monkeypatch.setattr(script, slow_part, launch_again)
+    assert recorded(toy.train(kind, "run", steps=2))["seed"] == 0
+    assert not list(Path("run").rglob("damaged_*"))
+
+
+def test_a_launch_that_fails_to_start_leaves_no_folder_and_no_lock(toy):
+    with pytest.raises(SystemExit, match="nowhere") as kept_alive:
+        toy.train("pretrain", "new/run", "--data_dir", "nowhere")
+    assert not Path("new").exists()
+    assert (toy.train("pretrain", "new/run", steps=1) / "final").exists() and kept_alive.traceback
