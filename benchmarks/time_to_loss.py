@@ -1,18 +1,20 @@
-"""A race to a validation loss, at 20 tokens a weight: our defaults against nanochat and against AdamW.
+"""A race to a validation loss: our defaults against nanochat and against AdamW.
 
-The budget is the time that the rival's first size takes for 20 tokens a weight of its layers. The rival is
-run at each size and learning rate for that time, and its best loss is the goal. Ours is run at each size for
-shares of that time. All decay their learning rate, so only where a run ends counts, and our time to the goal
-is interpolated between two runs. All are compiled and read the same sequences. Speeds are measured side by
-side before the runs, and a run's time is its tokens over that speed.
+The budget is what the rival's first size takes for 20 tokens a weight of its layers: in training FLOPs, which
+carry over to any machine, or in seconds or tokens. The rival is run at each size and learning rate for that
+budget, and its best loss is the goal. Ours is run at each size for shares of it. All decay their learning
+rate, so only where a run ends counts, and our cost to the goal is interpolated between two runs. All read the
+same sequences. Speeds are measured side by side beforehand, and a run's seconds are its tokens at that speed.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import math
 import sysconfig
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from plain import nanochat, tensors
 import data_process
 from corpus.pretraining import load_pretraining
 from corpus.rows import DATA_VERSION, IGNORE
+from runtime.hardware import flops_per_token
 from tokenizer.load import load_tokenizer
 from training.devices import autocast, pick_device
 from training.recipe import layer_parameters
@@ -44,6 +47,17 @@ class Contestant:
         dim, layers = map(int, size.split("x"))
         flags = {"dim": dim, "n_layers": layers, "n_heads": dim // options.head_dim, "tie_embeddings": "off"}
         self.shape = default_config("tiny", tokenizer.vocab_size, options.length, **flags)
+        self.seconds = math.nan  # of an update, once it has been timed
+        self.losses = {}  # of the runs so far
+
+    def cost(self, unit):
+        """Of an update."""
+        tokens = self.options.rows * self.options.length
+        shape = self.shape
+        if self.name == "nanochat":  # two matrices of 4 times the hidden size, in place of SwiGLU's three
+            shape = replace(shape, intermediate_size=8 * shape.hidden_size / 3)
+        flops = tokens * flops_per_token(shape, self.options.length)
+        return {"flops": flops, "seconds": self.seconds, "tokens": tokens}[unit]
 
     def start(self, steps, scale=1.0):
         """A new model, and a function that makes its next update. `scale` multiplies its learning rates."""
@@ -59,14 +73,17 @@ class Contestant:
         run.lr_cut = scale
         return run.model, run
 
-    def race(self, seconds, scale=1.0):
-        steps = round(seconds / self.pace)
+    def race(self, budget, unit, scale=1.0):
+        steps = round(budget / self.cost(unit))
+        if (steps, scale) in self.losses:  # the same run, under another unit
+            return self.losses[steps, scale]
         model, update = self.start(steps, scale)
         for _ in range(steps):
             update()
-        loss, tokens = self.validate(model), steps * self.options.rows * self.options.length
+        loss = self.losses[steps, scale] = self.validate(model)
         parameters = sum(weight.numel() for weight in model.parameters())
-        work = f"{tokens:,} tokens, {seconds:.1f} s; {parameters:,} parameters"
+        tokens, flops, seconds = (steps * self.cost(unit) for unit in ("tokens", "flops", "seconds"))
+        work = f"{tokens:,} tokens, {flops:.3g} FLOPs, {seconds:.1f} s; {parameters:,} parameters"
         print(f"{self.name} {self.size}, learning rates x{scale:g}: {loss:.4f} after {work}", flush=True)
         return loss
 
@@ -99,24 +116,32 @@ def python_source(folder, megabytes, vocab_size):
 
 def main(options):
     torch._dynamo.config.recompile_limit = 64  # each size is another compilation of the same code
-    names = ["ours"] + ["nanochat"] * bool(options.nanochat) + ["AdamW"] * bool(options.adamw)
-    field = {name: [Contestant(name, size, options) for size in options.sizes] for name in names}
-    jobs = {one: one.start(10_000)[1] for contestants in field.values() for one in contestants}
+    names = ["nanochat"] * bool(options.nanochat) + ["AdamW"] * bool(options.adamw)
+    rivals = {name: [Contestant(name, size, options) for size in options.sizes] for name in names}
+    ours = [Contestant("ours", size, options) for size in options.our_sizes or options.sizes]
+    everyone = [*itertools.chain(*rivals.values()), *ours]
+    jobs = {one: one.start(10_000)[1] for one in everyone}
     for one, (seconds, spread) in interleaved(jobs, repeats=30, warm_up=3).items():
-        one.pace, speed = seconds, options.rows * options.length / seconds
-        print(f"{one.name} {one.size}: {speed:,.0f} tokens/s (spread {spread:.0%})", flush=True)
+        one.seconds = seconds
+        print(
+            f"{one.name} {one.size}: {one.cost('tokens') / seconds:,.0f} tokens/s (spread {spread:.0%})",
+            flush=True,
+        )
     del jobs
 
-    first = field[names[min(1, len(names) - 1)]][0]
-    tokens = options.tokens or 20 * layer_parameters(first.shape)
-    budget = tokens / (options.rows * options.length) * first.pace
-    ours = [min(one.race(share * budget) for one in field["ours"]) for share in sorted(options.shares)]
-    for name in names[1:]:
-        scales = options.scales if name == "nanochat" else options.adamw
-        goal = min(one.race(budget, scale) for one in field[name] for scale in scales)
-        share = math.exp(np.interp(-goal, -np.array(ours), np.log(sorted(options.shares))))
-        bound = "over " if goal > ours[0] else "under " if goal < ours[-1] else ""
-        print(f"to {name}'s {goal:.4f}, ours is sooner by {bound}{1 / share:.2f}x", flush=True)
+    first = everyone[0]
+    updates = round((options.tokens or 20 * layer_parameters(first.shape)) / first.cost("tokens"))
+    shares = sorted(options.shares)
+    for unit in options.equal:
+        print(f"at equal {unit}:", flush=True)
+        budget = updates * first.cost(unit)
+        losses = [min(one.race(share * budget, unit) for one in ours) for share in shares]
+        for name, contestants in rivals.items():
+            scales = options.scales if name == "nanochat" else options.adamw
+            goal = min(one.race(budget, unit, scale) for one in contestants for scale in scales)
+            share = math.exp(np.interp(-goal, -np.array(losses), np.log(shares)))
+            bound = "over " if goal > losses[0] else "under " if goal < losses[-1] else ""
+            print(f"to {name}'s {goal:.4f}, ours is sooner by {bound}{1 / share:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
@@ -125,6 +150,8 @@ if __name__ == "__main__":
     parser.add_argument("data_dir", type=Path, nargs="?", help="Python's own source if left out")
     parser.add_argument("--nanochat", type=Path, help="a checkout of karpathy/nanochat")
     parser.add_argument("--sizes", nargs="+", default=["96x3", "128x3"], help="hidden size x layers")
+    parser.add_argument("--our_sizes", nargs="+", help="where they are not the rivals'")
+    parser.add_argument("--equal", nargs="+", choices=["flops", "seconds", "tokens"], default=["seconds"])
     numbers("--scales", default=[0.5, 1.0, 2.0], help="of nanochat's learning rates")
     numbers("--adamw", default=[], help="scales of AdamW's learning rate, to race that too")
     numbers("--shares", default=[0.65, 1.0], help="of the budget, for ours")

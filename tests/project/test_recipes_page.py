@@ -1,4 +1,4 @@
-"""The commands of docs/corpora.md, as written, on small files laid out like the public corpora."""
+"""The commands of docs/corpora.md and docs/guide.zh.md, as written, on small files laid out like the public corpora."""
 
 import json
 import math
@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scripts import ROOT, call
+from servers import ask_ollama, ollama
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_curves")]
 
 PAGE = (ROOT / "docs/corpora.md").read_text("utf-8")
+GUIDE = (ROOT / "docs/guide.zh.md").read_text("utf-8")
 ZH = [chr(code) for code in range(0x4E00, 0x4E00 + 100)]
 WIKI_ZH = [chr(code) for code in range(0x9F00, 0x9F00 + 50)]
 EN = ["river", "stone", "cloud", "apple", "green", "walks", "under", "small", "light", "north"]
@@ -197,3 +199,49 @@ def test_dry_run_makes_the_plan_in_the_table(capsys):
     tokens = int(re.search(r"updates, ([\d,]+) tokens", output)[1].replace(",", ""))
     assert f"`{preset}`, {parameters / 1e6:.0f}M parameters" in PAGE
     assert f"| pretraining | 8 hours, {tokens / 1e9:.1f}B tokens |" in PAGE
+
+
+def blocks(kind, heading):
+    section = GUIDE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(rf"```{kind}\n(.*?)```", section, re.DOTALL)
+
+
+def follow_guide(heading, run_ollama=None):
+    """Its first block of commands. In the section on sharing, the second has the uploads."""
+    for line in blocks("sh", heading)[0].splitlines():
+        words = shlex.split(line.removesuffix(" &&"))
+        if words[0] in HUBS:
+            pretend_to_download(words)
+        elif words[0] == "ollama":
+            run_ollama(line)
+        else:
+            call(words[1].removesuffix(".py"), *words[2:])
+
+
+@pytest.mark.ollama
+def test_the_chinese_guide_goes_from_downloads_to_a_named_model_in_ollama(capsys):
+    follow_guide("训练一个晚上")
+    assert all(Path("out/zh", stage, "final").exists() for stage in ("base", "sft", "dpo"))
+
+    for script, record in zip(("data_process", "sft", "dpo"), blocks("json", "用自己的数据"), strict=True):
+        Path("own.jsonl").write_text(record, "utf-8")
+        flags = (
+            ["--tokenizer", "data/zh"]
+            if script == "data_process"
+            else ["--init_from", "out/zh/sft", "--show", 2, "--data"]
+        )
+        call(script, *flags, "own.jsonl")
+    assert "不知道" in capsys.readouterr().out
+
+    (identity,) = blocks("json", "给它起名字")
+    Path("identity.jsonl").write_text(identity, "utf-8")
+    answer = json.loads(identity.splitlines()[0])["answer"]
+    follow_guide("给它起名字")
+    follow_guide("对话")
+    assert capsys.readouterr().out.strip().endswith(answer)
+    with ollama() as (post, run):
+        follow_guide("导出到 Ollama", run)
+        said = ask_ollama(post, "xiaotuo", [{"role": "user", "content": "你是谁？"}], 60)
+    assert said["message"]["content"] == answer
+    follow_guide("分享")
+    assert Path("xiaotuo-hf/README.md").exists()
