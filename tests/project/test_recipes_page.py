@@ -1,4 +1,4 @@
-"""The commands of docs/corpora.md and docs/guide.zh.md, as written, on small files laid out like the public corpora."""
+"""The commands of docs/corpora.md and docs/guide.zh.md, on small files laid out like the public corpora."""
 
 import json
 import math
