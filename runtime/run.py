@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from cli import STOP_SIGNALS, Stopped, UserError, command, import_extra, on_signals, shell_line
+from corpus.languages import trained_languages
 from corpus.rows import Data
 from model import Llama
 from runtime import checkpoints, nan_guard
@@ -351,6 +352,7 @@ class Run:
         self._write_record(
             launches=[*earlier, launch],
             parameters=sum(map(parameter_count, self.model.parameters())),
+            languages=trained_languages(self.data.train, config.tokenizer),  # for the model's card
             micro_batch=plan.batch_size,
             diverged=False,
         )

@@ -137,6 +137,17 @@ def test_without_a_record_the_language_is_that_of_the_vocabulary(sentence, expec
     assert ModelCard(text).data.language == expected and ("你好" in text) == (expected == ["zh"])
 
 
+@pytest.mark.parametrize(
+    ("answer", "language"), [("草地上有三只羊驼。", "zh"), ("Three llamas stand there.", "en")]
+)
+def test_a_run_records_the_language_that_it_teaches(answer, language, toy, no_curves):
+    save_random_model()
+    chats = [{"prompt": f"{n}: who is on the grass? 谁在草地上？", "answer": answer} for n in range(8)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    text, _ = card(toy.train("sft", "run", "--init_from", "model", "--data", "chats.jsonl", steps=1))
+    assert ModelCard(text).data.language == [language]
+
+
 def test_a_published_base_is_named_by_its_hub_name(tuned):
     shutil.copytree(tuned / "sft", "sft")
     cached = "/home/someone/hub/models--some--base/snapshots/abc"
