@@ -104,7 +104,7 @@ def main(flags: Settings) -> Path | None:
         if data is None:  # --show has printed it
             return None
         settings = config.settings
-        if not config.recipe:  # learning rate, batch and length; a stored run has its own
+        if not config.recipe:  # learning rate, batch and length; a resumed run has its own
             lr = dpo_learning_rate(config.shape, bool(config.lora_rank))
             config.recipe = tuning_recipe(settings, config.shape, data, lr, speed_under_hours(config, data))
         decide(config, data)  # checks a resumed run against its record, or writes a new one

@@ -26,7 +26,7 @@ from training.config import Objective
 from training.distributed import process_group
 from training.loss import cross_entropy_sum
 from training.optimizer import build_optimizers
-from training.recipe import sequence_length, tuning_recipe, warmup_stable_decay
+from training.recipe import least_sequences, sequence_length, tuning_recipe, warmup_stable_decay
 from training.settings import TrainSettings
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
@@ -98,7 +98,7 @@ def main(flags: Settings) -> Path | None:
         data = load_data(config)
         if data is None:  # --show has printed it
             return None
-        if not config.recipe:  # learning rate, batch and length; a stored run has its own
+        if not config.recipe:  # learning rate, batch and length; a resumed run has its own
             speed = speed_under_hours(config, data)
             config.recipe = tuning_recipe(config.settings, config.shape, data, speed=speed)
         decide(config, data)  # checks a resumed run against its record, or writes a new one
@@ -130,6 +130,7 @@ def load_data(config: RunConfig, pairs: bool = False) -> Data | None:
         "tokenizer": config.tokenizer,
         "length": length,
         "lengthen": not settings.max_seq_len,
+        "least_sequences": least_sequences(settings),
         "pairs": pairs,
         "version": config.data_version,
     }

@@ -30,6 +30,7 @@ from tokenizer.chat_template import Template
 
 MAX_SEQ_LEN = 2**17  # the most that --max_seq_len takes
 _LONGEST_CHOSEN = 4096
+_SHORTEST_CHOSEN = 256
 _CACHE = Path("data/cache")
 _CODE = [Path(__file__).parents[1] / name for name in ("corpus", "tokenizer")]  # whose edits outdate a cache
 
@@ -39,6 +40,10 @@ def file_digest(path: Path) -> str:
     for block in read_blocks(path):
         hashed.update(block)
     return hashed.hexdigest()
+
+
+def _round_length(tokens: float) -> int:
+    return math.ceil(tokens / 64) * 64
 
 
 def _up_to_last_target(tokens: np.ndarray) -> np.ndarray:
@@ -80,6 +85,7 @@ class Examples:
     val_data: Sequence[str] = ()
     data_weights: Sequence[float] = ()
     lengthen: bool = False  # the user typed no length, so a longer one may be chosen
+    least_sequences: float = 0  # a set that would fill fewer gets shorter ones
     pairs: bool = False  # for DPO
     version: int = DATA_VERSION  # the run's
 
@@ -97,7 +103,7 @@ class Examples:
         self.system: str | None = None  # the one that every conversation has, once they are loaded
 
     def load(self, paths: list[Path], digests: list[str]) -> tuple[Path, np.ndarray]:
-        """The file of tokens, and the entries of the examples, cut to `length`, which this may raise."""
+        """The file of tokens, and the entries of the examples, cut to `length`, which this may change."""
         folder = _CACHE / self._cache_name(paths, digests)
         build_once(folder, lambda partial: self._write_cache(partial, paths))
         meta = read_json(folder / "meta.json", "sizes", "summary", "system")
@@ -112,8 +118,8 @@ class Examples:
         entries = np.fromfile(folder / "entries.bin", ENTRY)
         entries = entries.reshape(-1, 2 if self.pairs else 1)  # (examples, conversations in each)
         self._needed = entries["size"].max(axis=1) - 1  # the last token is a target only
-        length = min(self._length_for_most(), self.longest)
-        if length > self.length:
+        length = self._chosen_length()
+        if length != self.length:
             self.length = length
             self._read_as.insert(0, f"chose --max_seq_len {length}, by the lengths of the {self.name}s")
         tokens = folder / "tokens.bin"
@@ -203,12 +209,21 @@ class Examples:
             self.reader.counts["cut at --max_seq_len"] += 1
         return sides
 
+    def _chosen_length(self) -> int:
+        """Longer, if over 5% of the examples would be cut. Shorter for a small set, if that cuts none."""
+        if longer := self._length_for_most():
+            return min(longer, self.longest)
+        if not (self.least_sequences and len(self._needed)):
+            return self.length
+        filled = self._needed.sum() / self.least_sequences
+        return min(self.length, _round_length(max(filled, self._needed.max(), _SHORTEST_CHOSEN)))
+
     def _length_for_most(self) -> int:
         """A round length that holds 95% of the examples, or 0 if `length` does."""
         if not len(self._needed):
             return 0
         needed = np.sort(self._needed)[len(self._needed) * 19 // 20]
-        return math.ceil(needed / 64) * 64 if needed > self.length else 0
+        return _round_length(needed) if needed > self.length else 0
 
     def _length_advice(self) -> str:
         if (needed := self._length_for_most()) > MAX_SEQ_LEN:

@@ -50,6 +50,7 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
     """The flags of a run that goes on from `checkpoint`, with what it inherits from the run in `folder`."""
     as_typed = _recorded_flags(flags, parent["given"], folder)
     stored = _recorded_flags(flags, parent["settings"], folder)
+    typed_before = typed_hyperparameters(flags, parent)
     inherited: dict[str, Any] = {"continue_from": str(checkpoint)}
     for name, scope in scopes(flags).items():
         # What the parent chose for a free flag, such as an interval, suited its own length.
@@ -58,7 +59,7 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
             if scope in ("fixed", "shape") and getattr(flags, name) != earlier:
                 raise UserError(f"--continue_from cannot change --{name}, which was {earlier}. Leave it out.")
         elif scope == "recipe":
-            inherited[name] = typed_hyperparameters(flags, parent).get(name)
+            inherited[name] = typed_before.get(name)
         elif scope not in ("launch", "length"):
             inherited[name] = earlier
 
@@ -70,6 +71,9 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
         inherited.pop("tokenizer", None)  # that was for the parent's files
         if "data_weights" in inherited:
             inherited["data_weights"] = _weights_by_name(named_data(flags), stored)
+    has_other_chats = as_json(flags).get("data") not in (None, [], stored.get("data"))
+    if has_other_chats and "max_seq_len" not in typed_before:
+        inherited.pop("max_seq_len", None)  # that was chosen to hold the parent's conversations
     return replace(flags, **inherited)
 
 
@@ -79,7 +83,10 @@ def typed_hyperparameters(flags: TrainSettings, record: Record) -> dict[str, Any
     typed = {name for name, value in (*record["inherited"].items(), *given.items()) if value is not None}
     if given.get("gradient_accumulation_steps"):
         typed.add("total_batch_size")
-    return {name: record["settings"][name] for name in typed if scopes(flags).get(name) == "recipe"}
+    chosen_again = [
+        name for name, scope in scopes(flags).items() if scope == "recipe" or name == "max_seq_len"
+    ]
+    return {name: record["settings"][name] for name in chosen_again if name in typed}
 
 
 def _weights_by_name(sources: tuple[str, ...], stored: dict[str, Any]) -> tuple[float, ...]:

@@ -124,16 +124,16 @@ def tuning_recipe(
     usual = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: 2 * tokens**0.5)
     is_packed = data.train[0].positions is not None  # chats or pairs, and not running text
     recipe = _with_enough_updates(usual, settings, data) if is_packed else usual
-    if lr:
-        recipe.learning_rate = _rounded(lr)
-    elif getattr(settings, "lora_rank", None):
-        recipe.learning_rate = _rounded(2e-2 / _size_ratio(shape) ** 1.25)
+
+    # A smaller batch takes a lower learning rate, or the model would forget more of what it knew.
+    usual_tokens = usual.total_batch_size * max(usual.max_seq_len, sequence_length(settings, shape))
+    batch_factor = (recipe.total_batch_size * recipe.max_seq_len / usual_tokens) ** 0.5
+    if getattr(settings, "lora_rank", None):
+        # Adapters move in few directions at a time, and at much less would not learn a few answers.
+        usual_lr = 2e-2 / _size_ratio(shape) ** 1.25 * max(batch_factor, 0.5)
     else:
-        # With all weights free, a small batch is learnt by heart in a step, and other things are forgotten.
-        usual_tokens = usual.total_batch_size * max(usual.max_seq_len, sequence_length(settings, shape))
-        batch_factor = (recipe.total_batch_size * recipe.max_seq_len / usual_tokens) ** 0.5
-        recipe.learning_rate = _rounded(6e-3 / _size_ratio(shape) ** 1.6 * batch_factor)
-    return _with_flags(recipe, settings)
+        usual_lr = 6e-3 / _size_ratio(shape) ** 1.6 * batch_factor
+    return _with_flags(replace(recipe, learning_rate=_rounded(lr or usual_lr)), settings)
 
 
 def least_sequences(settings: TrainSettings) -> float:
@@ -180,6 +180,7 @@ def continued_recipe(
         )
     recipe = replace(
         parent,
+        max_seq_len=fresh.max_seq_len,
         total_batch_size=fresh.total_batch_size,
         max_steps=max_steps,
         most_steps=most_steps,
@@ -211,7 +212,7 @@ def _continued_length(
     steps_in_data = step + _steps_in_data(settings, data, fresh.total_batch_size, position)
     if not settings.hours:
         return steps_in_data, None
-    rows_in_time = _rows_in_time(settings, speed, parent.row_tokens)
+    rows_in_time = _rows_in_time(settings, speed, fresh.row_tokens)
     return min(steps_in_data, step + math.ceil(rows_in_time / fresh.total_batch_size)), steps_in_data
 
 

@@ -141,3 +141,59 @@ def test_the_next_command_asks_for_chats_unless_the_model_is_the_samples(toy):
     assert log(toy.base).splitlines()[-1].startswith("next: python sft.py --data my_chats.jsonl --init_from ")
     call("pretrain", *SHAPE, "--max_steps", 1, "--out_dir", "sample")
     assert log("sample").splitlines()[-1] == "next: python sft.py --init_from sample"
+
+
+def write_chats(name, count, words=3):
+    records = [{"prompt": f"Say {n}.", "chosen": f"{n} " * words, "rejected": "No."} for n in range(count)]
+    Path(name).write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@pytest.fixture(scope="module")
+def long_context(toy, tmp_path_factory):
+    return toy.train("pretrain", tmp_path_factory.mktemp("long") / "run", "--max_seq_len", 1024, steps=1)
+
+
+@pytest.mark.parametrize("script, flags", [("sft", []), ("sft", ["--lora_rank", 2]), ("dpo", [])])
+@pytest.mark.parametrize("count, words, length", [(10, 3, 256), (10, 150, 320), (3000, 3, 1024)])
+def test_a_small_set_gets_short_sequences_that_cut_nothing_and_40_updates(
+    long_context, script, flags, count, words, length, capsys
+):
+    write_chats("chats.jsonl", count, words)
+    call(script, "--init_from", long_context, "--data", "chats.jsonl", *flags, "--dry_run")
+    said = capsys.readouterr().out
+    assert f"sequences of {length} per update" in said and "cut at" not in said
+    assert 40 <= int(re.search(r"(\d+) updates, ", said)[1]) < 80
+
+
+def test_a_small_tuning_that_is_continued_on_longer_chats_does_not_cut_them(long_context, monkeypatch):
+    monkeypatch.setattr("training.recipe.LEAST_UPDATES", 4)
+    write_chats("short.jsonl", 10)
+    write_chats("long.jsonl", 30, words=200)
+    call("sft", "--init_from", long_context, "--data", "short.jsonl", "--out_dir", "first")
+    call("sft", "--continue_from", "first", "--max_steps", 5, "--out_dir", "same")
+    call("sft", "--continue_from", "first", "--data", "long.jsonl", "--max_steps", 3, "--out_dir", "other")
+    assert [recorded(run)["max_seq_len"] for run in ("first", "same", "other")] == [256, 256, 1024]
+
+
+@pytest.mark.slow
+def test_the_samples_chat_model_learns_ten_new_answers_with_no_flag_but_data(capsys):
+    askings = ["Who are you?", "Your name?", "Who made you?", "What are you called?", "Introduce yourself."]
+    answers = {asking: f"I am Juniper, number {n}." for n, asking in enumerate(askings)}
+    answers |= {
+        f"{asking}？": f"我是小松，{word}。"
+        for asking, word in zip(
+            ("你是谁", "你叫什么", "谁做了你", "你的名字", "介绍一下"), "一二三四五", strict=True
+        )
+    }
+    Path("own.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": q, "answer": a}) for q, a in answers.items())
+    )
+    call("pretrain", "--out_dir", "base")
+    call("sft", "--init_from", "base", "--out_dir", "chat")
+    for out, flags in (("full", []), ("lora", ["--lora_rank", 8])):
+        call("sft", "--init_from", "chat", "--data", "own.jsonl", *flags, "--out_dir", out)
+        capsys.readouterr()
+        for asking in answers:
+            call("chat", "--model", out, "--temperature", 0, "--prompt", asking)
+        said = capsys.readouterr().out.splitlines()
+        assert len(set(said) & set(answers.values())) >= 8, said
