@@ -26,6 +26,8 @@ class Sampling(Flags):
     """Draw from this many of the likeliest tokens; 0 for all."""
     top_p: float = flag(default=1.0, most=1)
     """Draw from the likeliest tokens that together hold this probability."""
+    min_p: float = flag(default=0.0, least=0, most=1)
+    """Leave out the tokens that have less than this share of the likeliest one's probability."""
     repetition_penalty: float = flag(default=1.0, most=10**9)
     """Above 1, tokens that are already in the conversation become less likely."""
     max_new_tokens: int = flag(default=256, most=10**9)
@@ -124,6 +126,8 @@ class Generator:
         if sampling.top_p < 1:
             held_by_likelier = odds.cumsum(0)[:-1]
             odds[1:] *= held_by_likelier < sampling.top_p
+        if sampling.min_p:
+            odds *= odds >= sampling.min_p * odds.max()
         return int(ids[torch.multinomial(odds, 1, generator=self._random)])
 
 

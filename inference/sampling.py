@@ -7,7 +7,7 @@ from cli import UserError
 from inference.generation import Sampling
 from tokenizer.base import Tokenizer
 
-_SHARED = ("temperature", "top_k", "top_p", "repetition_penalty")  # so named in generation_config.json too
+_SHARED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # as in generation_config.json
 
 
 def choose_sampling(flags: Sampling, tokenizer: Tokenizer) -> Sampling:
@@ -30,7 +30,7 @@ def exported_sampling(tokenizer: Tokenizer) -> dict[str, Any]:
         "temperature": float(sampling.temperature),
         "top_k": sampling.top_k,
         "top_p": float(sampling.top_p),
-        "min_p": float(tokenizer.generation.get("min_p") or 0),
+        "min_p": float(sampling.min_p),
         "repetition_penalty": float(sampling.repetition_penalty),
     }
 

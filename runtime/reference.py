@@ -11,6 +11,7 @@ from cli import UserError, progress_bar
 from corpus.rows import Data
 from model import Llama
 from runtime.older_formats import older_reference
+from runtime.packing import choose_varlen
 from saved_models.checksums import changed_files, write_checksums
 from saved_models.locate import run_folder_of
 from saved_models.tensors import read_tensors, write_tensors
@@ -73,6 +74,7 @@ def _score(config: TrainConfig, plan: Plan, model: Llama, sources: list[Any]) ->
         )
     if config.checkpoint:  # the model was left empty, for the checkpoint to fill
         give_starting_weights(model, config)
+    choose_varlen(config, plan, model)  # as training will, which then says so in the log
     model.eval()
     scores = torch.cat([_score_source(plan, model, rows) for rows in sources])
     model.train()

@@ -17,7 +17,7 @@ from saved_models.weights import save_model
 from tokenizer.load import load_tokenizer
 
 OURS = {"temperature": 0.7, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-BROUGHT = {"temperature": 2, "top_p": 0.5, "repetition_penalty": 1.25}
+BROUGHT = {"temperature": 2, "top_p": 0.5, "min_p": 0.55, "repetition_penalty": 1.25}
 each_base = pytest.mark.parametrize(
     ("stored", "expected"),
     [({}, OURS), (BROUGHT, OURS | BROUGHT), ({"do_sample": False}, OURS | {"temperature": 0})],
