@@ -153,7 +153,7 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Ten
         x = x.transpose(1, 2).flatten(0, 1)  # (B * T, H, D)
         return x.to(v.dtype)  # autocast does not know this kernel
 
-    q, k, v = by_token(q), by_token(k), by_token(v)
+    q, k, v = map(by_token, (q, k, v))
     out: Any = varlen_attn(q, k, v, cu_seqlens, cu_seqlens, length, length, **_CAUSAL)
     return out.view(batch, length, heads, -1).transpose(1, 2)
 
@@ -220,14 +220,16 @@ class Attention(nn.Module):
         is_causal = mask is None and q.shape[2] > 1  # a single new token sees all that is cached
         has_cached_keys = k.shape[2] > q.shape[2]  # which are too many to copy for each new token
         if self.group > 1 and not has_cached_keys and not _flash_takes_groups(q, mask):
-            k, v = self._for_every_head(k), self._for_every_head(v)
+            k = k.repeat_interleave(self.group, 1)
+            v = v.repeat_interleave(self.group, 1)
         is_grouped = k.shape[1] < q.shape[1]
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=is_grouped)
 
     def attend_varlen(self, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
         """Needs no edit: runtime/packing.py lets it stand in for `attend` only while the two agree."""
         if self.group > 1:
-            k, v = self._for_every_head(k), self._for_every_head(v)
+            k = k.repeat_interleave(self.group, 1)
+            v = v.repeat_interleave(self.group, 1)
         return varlen_attention(q, k, v, cu_seqlens)
 
     def forward(
@@ -252,9 +254,6 @@ class Attention(nn.Module):
     def _split_heads(self, x: Tensor) -> Tensor:
         batch, length, _ = x.shape
         return x.view(batch, length, -1, self.head_dim).transpose(1, 2)
-
-    def _for_every_head(self, keys_or_values: Tensor) -> Tensor:
-        return keys_or_values.repeat_interleave(self.group, 1)
 
 
 class SwiGLU(nn.Module):

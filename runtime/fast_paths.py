@@ -63,15 +63,15 @@ def _is_saved_whole(config: ModelConfig) -> bool:
     """Whether a model gives the same logits once its tensors, by name, are in one that was built anew."""
     length = min(16, config.max_position_embeddings)
     tokens = random_tokens(length)
-    for (saved, _), (loaded, _) in zip(
-        miniatures(config, length), miniatures(config, length, 1), strict=False
-    ):
-        loaded.load_state_dict(saved.state_dict())
-        with seeded(0):
-            expected = saved(tokens)
-        with seeded(0):
-            return agree(loaded(tokens), expected)
-    return True
+    copies = [model for seed in (0, 1) for model, _ in miniatures(config, length, seed)]
+    if len(copies) != 2:  # this code has no miniature
+        return True
+    saved, loaded = copies
+    loaded.load_state_dict(saved.state_dict())
+    with seeded(0):
+        expected = saved(tokens)
+    with seeded(0):
+        return agree(loaded(tokens), expected)
 
 
 def _stop_a_new_run(state: TrainState, message: str) -> None:

@@ -45,7 +45,8 @@ class GradientCheck:
 
     def __init__(self, state: TrainState, row: Row) -> None:
         self._state = state
-        self._inputs = torch.from_numpy(np.vstack([row.inputs] * state.plan.batch_size)).to(state.plan.device)
+        micro_batch = np.vstack([row.inputs] * state.plan.batch_size)
+        self._inputs = torch.from_numpy(micro_batch).to(state.plan.device)
         self._count = min(_TOKENS, self._inputs.shape[1])
         self._cut = 0 if row.positions is None else self._count // 2
         self._known: dict[tuple[Paths, int], dict[str, Tensor]] = {}
@@ -104,7 +105,10 @@ class GradientCheck:
         def embed(module: Any, inputs: Any, out: Tensor) -> Tensor:
             if model.config.tie_word_embeddings:  # leaves the table the output layer's gradient alone
                 out = out.detach().requires_grad_(out.requires_grad)
-            return out.float() * (1 + _JITTER * torch.randn_like(out).float()) if jitter else out
+            if not jitter:
+                return out
+            noise = _JITTER * torch.randn_like(out, dtype=torch.float32)
+            return out * (1 + noise)
 
         with ExitStack() as stack:
             stack.enter_context(model.model.embed_tokens.register_forward_hook(embed))

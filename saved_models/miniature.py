@@ -63,7 +63,8 @@ def _first_that_runs(shapes: list[dict[str, Any]], seed: int) -> Llama | None:
             model = Llama(ModelConfig(**shape)).eval()
             for name, weight in model.named_parameters():
                 weight.copy_(_random_weight(name, weight.shape, model.config.num_hidden_layers))
-            if model(random_tokens(min(8, model.config.max_position_embeddings))).isfinite().all():
+            tokens = random_tokens(min(8, model.config.max_position_embeddings))
+            if model(tokens).isfinite().all():
                 return model
     return None
 
