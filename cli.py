@@ -64,7 +64,7 @@ def _as_flag(spec: Field, value: Any, kind: Any) -> Any:
     if get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_as_flag(spec, item, inner[0]) for item in items)
-    if spec.metadata.get("most"):
+    if spec.metadata.get("least") is not None or spec.metadata.get("most"):
         return _as_number(spec, value, whole=int in (kind, *inner))
     if isinstance(value, str | Path):
         return Path(value) if Path in (kind, *inner) else str(value)
@@ -81,7 +81,7 @@ def _as_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
 
 def _as_number(spec: Field, value: Any, whole: bool) -> Any:
     least = spec.metadata["least"]
-    most = spec.metadata["most"]
+    most = spec.metadata["most"] or math.inf
     number: Any = value if isinstance(value, Real) else math.nan  # which fails every comparison
     is_large_enough = number > 0 if least is None else number >= least
     if not is_large_enough or number > most:

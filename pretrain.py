@@ -73,7 +73,8 @@ class Settings(TrainSettings):
     tie_embeddings: Literal["auto", "on", "off"] = flag("shape", "auto", group="model")
     """Whether the output layer shares the embeddings' weights. auto: only if they dwarf the layers."""
     weight_init: Literal["auto", "plain", "tuned"] = flag("shape", "auto", group="model")
-    """plain: LLaMA's usual starting weights, and one learning rate. auto: plain for a fork's optimizer."""
+    """plain: LLaMA's usual starting weights, and one learning rate. auto: plain for a fork's optimizer.
+    With tied embeddings, tuned changes only the learning rates."""
 
 
 def forward_backward(model: Llama, batch: MicroBatch, scale: float) -> dict[str, Tensor]:

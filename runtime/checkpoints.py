@@ -141,7 +141,8 @@ def load_checkpoint(folder: Path, state: TrainState, stateful: dict[str, Any]) -
             owner.load_state_dict(older)
         else:
             load_state(folder, name, owner, state.plan.device)
-    if state.loss_scale > 1 and stored["loss_scale"] > 1:  # both are in fp16
+    was_in_fp16 = stored["loss_scale"] > 1  # any other precision has a scale of 1
+    if was_in_fp16 and state.plan.dtype == torch.float16:
         state.loss_scale = stored["loss_scale"]
         state.steady_updates = stored["steady_updates"]
     progress = read_progress(folder)

@@ -137,8 +137,10 @@ def _checkpoint_to_resume(run: Path, run_id: str | None, parent: Path | None, fi
     first_step = step_of(parent) if parent else 0
     if newest and step_of(newest) > first_step:
         return newest
+    # At best the checkpoint from before the first update is sound. Going on from that is right only if the
+    # run was killed before it could save again. If that one is gone too, any logged update has been lost.
     reached = [step_of(checkpoint) for checkpoint in saved]
-    if not newest:  # with its first checkpoint, a run that was killed before its second may go on from there
+    if not newest:
         reached += [line["step"] for line in read_metrics(run)]
     if max(reached, default=0) > first_step:
         raise UserError(
@@ -206,10 +208,12 @@ def _stored_source(name: str | None, run: Path, checkpoint: Path | None, has_mov
         return None
     if has_moved:
         return find_model(name)
-    source = run / "start" if (run / "start").exists() else Path(name)
-    is_needed = checkpoint is None or holds_adapters(checkpoint)
+    own_copy = run / "start"  # which a LoRA run keeps of a base that was another run's checkpoint
+    source = own_copy if own_copy.exists() else Path(name)
+    is_needed = checkpoint is None or holds_adapters(checkpoint)  # any other checkpoint has all the weights
     if source.exists() or not is_needed:
         return source
+    # Adapters name their base themselves, and a hub model can be downloaded again.
     found = base_of(checkpoint) if checkpoint else fetch_again(source)
     return found if found.exists() else source  # the error will name the place that was recorded
 

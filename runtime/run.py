@@ -264,9 +264,8 @@ class Run:
         all_ranks_are_here = world_size() == 1 or isinstance(error, SharedError)  # saving takes them all
         if is_safe and all_ranks_are_here and self._saved_step != self.step:
             with suppress(Exception):  # the disk may be the cause
-                self.progress.healthy = (
-                    not self.progress.strikes
-                )  # not probed: the probe may be the cause too
+                # Judged by the latest losses alone: a test of the model might meet the same error.
+                self.progress.healthy = self.progress.strikes == 0
                 self._save()
 
         if isinstance(error, OSError):
@@ -395,7 +394,7 @@ class Run:
         has_trained = bool(logged) or self.step > self.config.first_step
         if self.config.settings.hours and not has_trained:
             progress.deadline = progress.seconds + 3600 * self.config.settings.hours
-        self._clock.zero -= max([progress.seconds, *logged])  # updates that a kill lost took time too
+        self._clock.count_earlier(max([progress.seconds, *logged]))  # updates that a kill lost took time too
         return has_trained
 
     def _require_time_left(self) -> None:

@@ -115,8 +115,11 @@ def _check_same_run(config: RunConfig, data: Data) -> None:
 
 
 def _take_up_data(config: RunConfig, data: Data, position: int) -> int:
-    """Set each source to the place that the parent had reached, and return the position to begin at."""
-    parent = config.record["identity"]
+    """Set each source to the place that the parent had reached, and return the position to begin at.
+
+    That is the parent's `position` for the same mix of the same data, and 0 for any other.
+    """
+    parent = config.record["identity"]  # copied from the parent's record, until `decide` writes its own
     mix = data.train
     same_data = parent["data"] == data.fingerprint
     if not isinstance(mix, Mix):  # a fork's own source

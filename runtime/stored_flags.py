@@ -63,10 +63,14 @@ def continued_settings(flags: TrainSettings, folder: Path, parent: Record, check
         elif scope not in ("launch", "length"):
             inherited[name] = earlier
 
-    # --max_steps counts updates, so it keeps their size. Other lengths are in tokens, and choose it again.
-    is_resized = not flags.max_steps and (flags.hours or flags.epochs or named_data(flags))
-    batch = inherited.get("total_batch_size") if is_resized else stored["total_batch_size"]
-    inherited["total_batch_size"] = total_batch_size(flags) or batch
+    # The batch is chosen again for a new amount of data to read. --max_steps counts updates of the old size.
+    reads_another_amount = flags.hours or flags.epochs or named_data(flags)
+    if flags.max_steps or not reads_another_amount:
+        old_batch = stored["total_batch_size"]
+    else:
+        old_batch = typed_before.get("total_batch_size")  # None leaves it to the recipe
+    inherited["total_batch_size"] = total_batch_size(flags) or old_batch
+
     if named_data(flags):
         inherited.pop("tokenizer", None)  # that was for the parent's files
         if "data_weights" in inherited:

@@ -21,14 +21,18 @@ class Clock:
     """Time passes in updates, and in the stops between them to validate and save."""
 
     def __init__(self, started: float) -> None:
-        self.zero = started  # the time.monotonic() at which the run would have begun, as one launch
+        self._zero = started  # the time.monotonic() at which the run would have begun, as one launch
         self.pace: float | None = None  # seconds an update, lately; known from the third update on
         self.updates = 0  # in this launch
         self._latest: deque[float] = deque(maxlen=3)  # seconds of each update
         self._lap_began = time.monotonic()
 
     def seconds(self) -> float:
-        return time.monotonic() - self.zero
+        return time.monotonic() - self._zero
+
+    def count_earlier(self, seconds: float) -> None:
+        """Add the time that the run's earlier launches took."""
+        self._zero -= seconds
 
     def lap(self) -> float:
         began = self._lap_began
@@ -57,7 +61,10 @@ class Clock:
             progress.stop_seconds = min(seconds, progress.stop_seconds or math.inf)
 
     def set_length(self, recipe: Recipe, progress: Progress, first_step: int) -> None:
-        """Give `progress` the length that ends on time. Once the decay has begun, it keeps its start."""
+        """Give `progress` the length that ends on time. Once the decay has begun, it keeps its start.
+
+        `recipe` has the length from the last call: the run copies it there from `progress`.
+        """
         step = progress.step
         if not (recipe.most_steps and progress.deadline) or step >= recipe.max_steps:
             return
@@ -87,6 +94,7 @@ class Clock:
 
 def _longest_without_a_rise(recipe: Recipe, step: int) -> float:
     """The length at which update `step` would have the learning rate of the one before it."""
+    # In the decay the learning rate is 1 - decayed / length of the decay, so that ratio must not shrink.
     decayed = step - 1 - recipe.decay_start  # updates by which that one was into the decay
     if decayed < 1:
         return math.inf

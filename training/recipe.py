@@ -1,6 +1,8 @@
 """A run's hyperparameters, their defaults, and the learning-rate schedule. docs/one-card.md has the rules.
 
-A flag that is typed overrides each default. A run records its recipe, so an edit here changes only new runs.
+The constants come from sweeps at a million parameters, checked against published runs at real size.
+A flag that is typed overrides its default, and moves no other.
+A run records its recipe, so an edit here changes only new runs.
 """
 
 import math
@@ -14,7 +16,7 @@ from cli import UserError
 from corpus.mixing import Mix
 from corpus.rows import Data
 from model import ModelConfig
-from training.settings import MAX_STEPS, TrainSettings
+from training.settings import MAX_STEPS, MAX_WEIGHT_DECAY, TrainSettings
 
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.1  # on matrices; none on norms. Pretraining with Muon has a rule of its own.
@@ -77,6 +79,7 @@ def warmup_stable_decay(step: int, recipe: Recipe) -> float:
 
 def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data, speed: float = math.inf) -> Recipe:
     """For a model that starts from random weights. `speed`, in tokens a second, counts only under --hours."""
+    # A longer run can use a larger batch. At 4 billion tokens this gives 250,000, as published laws do.
     recipe = _sized_recipe(settings, shape, data, speed, batch_tokens=lambda tokens: tokens ** (2 / 3) / 10)
     tokens = recipe.max_steps * recipe.update_tokens
     is_muon = recipe.optimizer == "muon"
@@ -93,8 +96,9 @@ def pretraining_recipe(settings: Any, shape: ModelConfig, data: Data, speed: flo
         recipe = replace(recipe, warmup_ratio=min(1.0, least_warmup / recipe.max_steps))
 
     if is_muon:  # what counts is learning rate x weight decay x updates, which is 4 to 16 in published runs
-        total_decay = min(8, tokens**0.5 / 4000)
-        recipe = replace(recipe, weight_decay=_rounded(total_decay / (lr * recipe.max_steps)))
+        total_decay = min(8, tokens**0.5 / 4000)  # less in a run of under a billion tokens
+        weight_decay = min(MAX_WEIGHT_DECAY, total_decay / (lr * recipe.max_steps))
+        recipe = replace(recipe, weight_decay=_rounded(weight_decay))
 
     # The tuned starting weights need learning rates of their own, which a fork's optimizer is not given.
     is_built_in = recipe.optimizer in BUILT_IN_OPTIMIZERS
@@ -109,7 +113,8 @@ def _with_tuned_start(recipe: Recipe, shape: ModelConfig) -> Recipe:
     if shape.tie_word_embeddings:
         # As the output layer, they must start small. They then have to move faster to keep up with Muon.
         return replace(recipe, adamw_factor=4.0) if is_muon else recipe
-    embedding_factor = 2.5 * shape.hidden_size**0.5  # which makes their learning rate the same at any size
+    # The run's learning rate falls with the root of the hidden size. This undoes that for the embeddings.
+    embedding_factor = 2.5 * shape.hidden_size**0.5
     recipe = replace(recipe, starting_weights="tuned", embedding_factor=embedding_factor)
     if not is_muon:
         return recipe
@@ -207,7 +212,8 @@ def _continued_length(
     """Its `max_steps` and `most_steps`."""
     if settings.max_steps:
         return settings.max_steps, None
-    if position and not (settings.epochs or settings.hours):  # the same data, and no new length
+    is_same_mix = position > 0  # other data, or other weights, count their sequences from 0
+    if is_same_mix and not (settings.epochs or settings.hours):
         return parent.max_steps, None
     steps_in_data = step + _steps_in_data(settings, data, fresh.total_batch_size, position)
     if not settings.hours:

@@ -10,6 +10,7 @@ from corpus.examples import MAX_SEQ_LEN
 from model import PRESETS
 
 MAX_STEPS = 10**9
+MAX_WEIGHT_DECAY = 100
 
 # What a later launch does with a flag that the run has recorded, by its scope. A plain field has "run".
 #   scope     on a resume          with --continue_from
@@ -67,7 +68,7 @@ class TrainSettings(Flags):
     """muon (on the layers' matrices, with AdamW on the rest), adamw, or yours in training/optimizer.py."""
     seed: int = flag("fixed", 0, least=0, most=2**32 - 1, group="training")
     """Sets the starting weights and the order of the data."""
-    weight_decay: float | None = flag("recipe", least=0, most=100, group="training")
+    weight_decay: float | None = flag("recipe", least=0, most=MAX_WEIGHT_DECAY, group="training")
     """On the matrices. This and the flags below it are chosen if left out, and recorded in settings.json."""
     warmup_ratio: float | None = flag("length", least=0, most=1, group="training")
     """The share of the run over which the learning rate rises."""

@@ -12,6 +12,7 @@ from toys import CPU, run_config, started, toy_config, toy_data, toy_recipe, tra
 
 import pretrain
 import sft
+from cli import flags_for
 from corpus.prepare import VOCAB_SIZES
 from model import PRESETS, Llama
 from training.config import Plan
@@ -190,3 +191,10 @@ def test_flags_overrule_the_rule_for_small_sets():
     assert chat_recipe(2, total_batch_size=4).max_steps == 1
     assert chat_recipe(2, max_steps=3).total_batch_size == 4
     assert chat_recipe(2, learning_rate=1e-3).learning_rate == 1e-3
+
+
+@pytest.mark.parametrize("steps, batch", [(1, 2**16), (5, 1024), (10**6, 1)])
+def test_whatever_a_recipe_chooses_can_be_given_back_as_a_flag_as_a_resume_does(steps, batch):
+    recipe = recipe_for(preset("1b"), 1e10, max_steps=steps, total_batch_size=batch)
+    settings = pretrain.Settings(**flags_for(pretrain.Settings, recipe))
+    assert settings.weight_decay == recipe.weight_decay

@@ -113,3 +113,13 @@ def test_a_forks_flag_reaches_the_field_of_its_name(toy, typed, expected):
     assert json.loads((run / "final/config.json").read_bytes())["rope_theta"] == expected
     with pytest.raises(UserError, match="Leave out --rope_theta"):
         pretrain.main(Settings(data_dir=toy.data, init_from=run, rope_theta=1e3))
+
+
+def test_a_lower_limit_holds_without_an_upper_one():
+    @dataclass(frozen=True)
+    class Settings(pretrain.Settings):
+        window: int = flag(default=0, least=0)
+
+    assert Settings(window=10**9).window == 10**9
+    with pytest.raises(UserError, match="--window must be a number from 0"):
+        Settings(window=-1)
