@@ -88,6 +88,7 @@ def initial_weight(
         std /= (2 * config.num_hidden_layers) ** 0.5
     # Large embeddings are not drowned by what the layers add. Tied ones must stay small, as the output layer.
     # The means give every query and key a common part, which RoPE turns into attention to nearby tokens.
+    # The numbers come from a sweep on tiny models, not from theory: sweep again after an edit.
     if starting_weights == "tuned" and not config.tie_word_embeddings:
         if name.endswith("embed_tokens.weight"):
             mean = 1.4

@@ -131,6 +131,7 @@ def _check_compiled(state: TrainState, check: GradientCheck) -> None:
     eager = replace(_EAGER, int8=state.plan.int8)
     whole_batch = replace(eager, whole_batch=True)
     compiled = replace(whole_batch, compiled=True)
-    # The rest of the batch may be the cause, as int8's scales depend on it. So ask again, at a higher cost.
+    # Compiled code runs on a whole micro-batch, and the cheap eager pass on a few tokens. That alone can make
+    # them differ, since int8's scales depend on the batch. So a difference is confirmed on the whole batch.
     if check.fault(compiled, eager) and (fault := check.fault(compiled, whole_batch)):
         raise UserError(f"torch.compile {fault}. Add --compile off.")

@@ -103,7 +103,9 @@ class GradientCheck:
         model = state.model
 
         def embed(module: Any, inputs: Any, out: Tensor) -> Tensor:
-            if model.config.tie_word_embeddings:  # leaves the table the output layer's gradient alone
+            # A tied table gets two gradients. The one through its input is cut off here, as it could hide a
+            # fault in the one through the output layer.
+            if model.config.tie_word_embeddings:
                 out = out.detach().requires_grad_(out.requires_grad)
             if not jitter:
                 return out

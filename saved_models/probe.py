@@ -54,12 +54,13 @@ def check_code(folder: Path, config: ModelConfig, to_train: bool = False) -> Non
         is_same = computes_stock(config) if is_stock else _gives_again(config, record["logits"])
         if to_train:
             advice += f" To train it on with today's model.py all the same, delete {folder / PROBE}."
-    elif stored["model_type"] == "llama":
+    elif stored["model_type"] == "llama":  # from the hub, or from a release that wrote no probe
         is_stock = True
         is_same = to_train or _starts_like_stock(config)
-    else:
+    else:  # a fork without a probe. All that can be told is that stock code does not compute it
         is_stock = False
-        is_same = not (stored.get("fork_arithmetic") and computes_stock(config))
+        had_edited_arithmetic = stored.get("fork_arithmetic")  # and no new field or weight to show for it
+        is_same = not (had_edited_arithmetic and computes_stock(config))
     if not is_same:
         raise UserError(f"{folder} {_EDITED if is_stock else _NOT_IMPLEMENTED} {advice}")
 
@@ -72,6 +73,9 @@ def _gives_again(config: ModelConfig, stored: list) -> bool:
 
 
 def _starts_like_stock(config: ModelConfig) -> bool:
-    """No stricter than the releases before probe.json, whose forks may be labelled as stock by this test."""
+    """Whether model.py is stock over the first 1,024 tokens.
+
+    Releases that wrote no probe looked no further, so a fork of theirs with a longer window says "llama".
+    """
     copies = list(miniatures(config, min(config.max_position_embeddings, 1024)))
     return bool(copies) and all(gives_plain_logits(model, length) for model, length in copies)
