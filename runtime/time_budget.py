@@ -14,7 +14,9 @@ from training.distributed import all_gather
 from training.recipe import Recipe
 
 _MOST_FOR_THE_END = 0.05  # of the time, that is kept for the last validation and save
-_LEAST_DECAY = 0.1  # of the updates before it. If a pause has left no time for that, the run ends late
+# The shortest decay. If a pause has left no time for it, the run ends late.
+_LEAST_DECAY_SHARE = 0.1  # of the updates before it
+_LEAST_DECAY_UPDATES = 3
 
 
 class Clock:
@@ -79,7 +81,10 @@ class Clock:
         shortest = step + 1
         if recipe.decay_ratio:
             level_until = min(step, recipe.decay_start)
-            shortest = max(shortest, level_until + math.ceil(_LEAST_DECAY * (level_until - first_step)))
+            least_decay = max(
+                _LEAST_DECAY_UPDATES, math.ceil(_LEAST_DECAY_SHARE * (level_until - first_step))
+            )
+            shortest = max(shortest, level_until + least_decay)
         longest = min(recipe.most_steps, _longest_without_a_rise(recipe, step))
         steps = all_gather(min(max(steps, shortest), math.floor(longest)))[
             0

@@ -139,12 +139,13 @@ def test_one_slow_update_costs_only_its_length_and_does_not_move_the_schedule(to
     assert falling[0] >= max(at, len(rates) / 2 - 2)
 
 
-def test_a_pause_past_the_deadline_still_leaves_a_short_decay(toy, clock):
-    paces = iter([25.0] * 40 + [10**5] + [25.0] * 999)
+@pytest.mark.parametrize("before, decay", [(40, 5), (4, 3)])
+def test_a_pause_past_the_deadline_still_leaves_a_short_decay(toy, clock, before, decay):
+    paces = iter([25.0] * before + [10**5] + [25.0] * 999)
     clock.pace = lambda now: next(paces)
     call("pretrain", *flags(toy), "--out_dir", "run")
     rates = list(series("run", "lr").values())
-    assert len(rates) == 46 and rates[-1] == pytest.approx(max(rates) / 5)
+    assert len(rates) == before + 1 + decay and rates[-1] == pytest.approx(max(rates) / decay)
 
 
 def test_a_budget_that_start_up_uses_up_is_an_error_and_the_command_can_be_repeated(toy, clock, monkeypatch):
