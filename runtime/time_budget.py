@@ -13,7 +13,7 @@ from runtime.progress import Progress
 from training.distributed import all_gather
 from training.recipe import Recipe
 
-_MOST_FOR_THE_END = 0.05  # of the time, that is kept for the last validation and save
+_MOST_FOR_THE_END = 0.03  # of the time, that is kept for the last validation and save
 # The shortest decay. If a pause has left no time for it, the run ends late.
 _LEAST_DECAY_SHARE = 0.1  # of the updates before it
 _LEAST_DECAY_UPDATES = 3
