@@ -75,7 +75,7 @@ def test_a_dry_run_of_a_preset_plans_the_model_that_pretraining_makes(script, ca
 
 
 @pytest.mark.parametrize(
-    "flags, message", [("--gpu 1080 --dry_run", "Use one of RTX 3060"), ("--gpu T4", "--dry_run")]
+    "flags, message", [("--gpu 1080 --dry_run", "Use one of RTX 2080 Ti"), ("--gpu T4", "--dry_run")]
 )
 def test_a_gpu_that_cannot_be_planned_for_is_refused(flags, message):
     with pytest.raises(SystemExit, match=message):
