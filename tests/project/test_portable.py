@@ -56,9 +56,8 @@ def test_chinese_text_becomes_an_answer_through_a_kill(tmp_path, monkeypatch):
     assert resumed.returncode == 0, resumed.stderr
     assert [event["to_step"] for event in events("中断 了", "resume")] == [10]
     assert_identical("中断 了", "完整")
-    assert (
-        Path("中断 了/loss.png").exists() and cli.command("sft", "--init_from", "中断 了") in resumed.stdout
-    )
+    assert Path("中断 了/loss.png").exists()
+    assert cli.command("sft", "--data", "my_chats.jsonl", "--init_from", "中断 了") in resumed.stdout
 
     Path("问答.csv").write_text("问题,答案\n你好,羊驼向你问好。\n", "utf-8-sig", newline="\r\n")
     tuning = ["--max_steps", 40, "--max_seq_len", 32, "--learning_rate", 0.02, "--device", "cpu"]
