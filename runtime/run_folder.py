@@ -1,6 +1,7 @@
 """A run's folder, which one launch at a time may own."""
 
 import itertools
+import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -70,12 +71,14 @@ def _made(folder: Path) -> Iterator[None]:
     """What this makes is removed again if it is still empty, as after a mistyped flag."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
+    made = folder.stat()
     try:
         yield
     finally:
         with suppress(OSError):
-            for path in missing:
-                path.rmdir()
+            if os.path.samestat(made, folder.stat()):  # and not another that has taken its name
+                for path in missing:
+                    path.rmdir()
 
 
 @contextmanager

@@ -51,6 +51,17 @@ def test_a_run_whose_folder_was_taken_stops_and_writes_nothing_there(toy, monkey
     assert snapshot("run") == theirs
 
 
+def test_a_run_that_was_moved_leaves_an_empty_folder_of_its_old_name(toy, monkeypatch):
+    def move_the_folder(*args):
+        Path("run").rename("moved")
+        Path("run").mkdir()  # as another launch does, just before it takes the lock
+
+    monkeypatch.setattr(pretrain, "optimizer_step", move_the_folder)
+    with pytest.raises(SystemExit, match="taken by another run"):
+        toy.train("pretrain", "run", "--save_interval", 1)
+    assert list(Path("run").iterdir()) == []
+
+
 def test_a_folder_of_someone_elses_results_is_not_written_to(toy):
     Path("theirs").mkdir()
     Path("theirs/train.log").write_text("precious")
