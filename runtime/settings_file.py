@@ -34,7 +34,7 @@ def read_record(folder: Path) -> Record | None:
 
 def another_run(folder: Path, difference: str) -> UserError:
     return UserError(
-        f"{folder} holds a different run: {difference}. Leave them as they were to continue "
+        f"{folder} holds a different run: {difference}. Undo that change to continue "
         f"it, or choose another --out_dir (with --continue_from {folder} to go on from it)."
     )
 
