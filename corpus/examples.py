@@ -232,7 +232,12 @@ class Examples:
 
     def nothing_left(self, name: str) -> UserError:
         reasons = "; ".join(self._read_as + self.reader.summary()) or "no records"
-        remedy = self._length_advice() if "--max_seq_len" in reasons else "Bring prompts with their answers"
+        if "--max_seq_len" in reasons:
+            remedy = self._length_advice()
+        elif "roles not known" in reasons:
+            remedy = "Name the speakers user and assistant"
+        else:
+            remedy = "Bring prompts with their answers"
         return UserError(f"{name}: no {self.name} is left to train on ({reasons}). {remedy}.")
 
     def summary(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Raw files to a data folder: choose a tokenizer, decide what is held out, and write the shards."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from tokenizer.pieces import PieceTokenizer
 from tokenizer.train import train_tokenizer
 
 _HELD_OUT = 2**64 // 100  # documents whose hash is below this, so that every folder holds out the same ones
+_FEW_PAGES = 100  # with fewer documents, no file is held out whole: its owner wants each page learnt
 _FEW = 10_000  # with fewer documents, that 1% may be none of them, or much of the text
 # (Up to these bytes, pieces). The output layer stays smaller than the other layers of a model for that text.
 VOCAB_SIZES = [(200_000, 2048), (50_000_000, 4096), (170_000_000, 8192), (400_000_000, 16_384)]
@@ -62,6 +63,13 @@ class Inputs(NamedTuple):
 
     def reader(self, flags: ShardSettings) -> Reader:
         return Reader(self.encodings, **flags_for(Reader, flags))
+
+
+class _Pieces(NamedTuple):
+    """A corpus's first documents, or pieces of long ones, by the keys of their content."""
+
+    sizes: Counter[int]  # in tokens
+    by_file: dict[Path, set[int]]
 
 
 def revision_of(folder: Path) -> int:
@@ -149,17 +157,17 @@ def default_vocab_size(corpus_bytes: int) -> int:
 
 def _write_splits(inputs: Inputs, folder: Path, flags: ShardSettings, tokenizer: Tokenizer) -> Meta:
     """Hold out `val_files`, or else 1% of the documents."""
-    meta, sizes = _write_shards(inputs, folder, flags, tokenizer, _in_one_percent)
+    meta, pieces = _write_shards(inputs, folder, flags, tokenizer, _in_one_percent)
     for split in (inputs.val_files, inputs.files):
         documents = sum(meta["sources"][str(path)]["documents"] for path in split)
         if split and not documents:
             raise _nothing_found(split, meta["skipped"])
-    if inputs.val_files or len(sizes) >= _FEW:
+    if inputs.val_files or len(pieces.sizes) >= _FEW:
         return meta
 
     # Only now is the corpus known to be small. If the 1% was a poor choice, a second pass costs little.
-    held_keys = _hold_out_of_few(sizes)
-    if held_keys != set(filter(_in_one_percent, sizes)):
+    held_keys = _hold_out_of_few(pieces)
+    if held_keys != set(filter(_in_one_percent, pieces.sizes)):
         for shard in meta["shards"]:
             (folder / shard).unlink()
         meta, _ = _write_shards(inputs, folder, flags, tokenizer, lambda key: key in held_keys)
@@ -170,11 +178,16 @@ def _in_one_percent(key: int) -> bool:
     return key < _HELD_OUT
 
 
-def _hold_out_of_few(sizes: Counter[int]) -> set[int]:
-    """Of the documents with these keys and lengths: at least one, and none that is much of the text."""
+def _hold_out_of_few(pieces: _Pieces) -> set[int]:
+    """The keys to hold out: one at least where any can be spared, and none that is much of the text."""
+    sizes = pieces.sizes
     limit = max(sizes.total() / 4, min(sizes.values()))
-    short = sorted(key for key, size in sizes.items() if size <= limit)
-    held = list(filter(_in_one_percent, short)) or short[:1]
+    spare = {key for key, size in sizes.items() if size <= limit}
+    if len(sizes) < _FEW_PAGES:
+        for keys in pieces.by_file.values():
+            if len(keys) == 1:
+                spare -= keys
+    held = sorted(filter(_in_one_percent, spare)) or sorted(spare)[:1]
     return set(held[: len(sizes) - 1])  # one document at least is trained on
 
 
@@ -189,8 +202,8 @@ def _nothing_found(files: Sequence[Path], skipped: dict[str, int]) -> UserError:
 
 def _write_shards(
     inputs: Inputs, folder: Path, flags: ShardSettings, tokenizer: Tokenizer, holds_out: Callable[[int], bool]
-) -> tuple[Meta, Counter[int]]:
-    """Returns the meta, and the first documents' lengths by key. `holds_out` serves without `val_files`."""
+) -> tuple[Meta, _Pieces]:
+    """`holds_out` serves where there are no `val_files`."""
     files, val_files, _ = inputs
     reader = inputs.reader(flags)
     if flags.tokenizer:  # one that we train loses nothing
@@ -200,7 +213,7 @@ def _write_shards(
     validation = ShardWriter(folder, "val", tokenizer)
     val_paths = set(val_files)
     sources: dict[Path, Any] = {path: dict.fromkeys(_TALLIES, 0) for path in (*files, *val_files)}
-    sizes: Counter[int] = Counter()
+    pieces = _Pieces(Counter(), defaultdict(set))
 
     batches = documents.batches(files, val_files)
     for path, piece, key, ids in tokenized(batches, tokenizer, flags.workers):
@@ -210,8 +223,9 @@ def _write_shards(
         source = sources[path]
         source["tokens"] += tokens
         source["characters"] += len(piece.text)
-        if len(sizes) < _FEW:
-            sizes[key] += tokens
+        if len(pieces.sizes) < _FEW:
+            pieces.sizes[key] += tokens
+            pieces.by_file[path].add(key)
 
     for path, source in sources.items():
         source["documents"] = documents.kept[path]
@@ -227,4 +241,4 @@ def _write_shards(
         "sources": {str(path): source for path, source in sources.items()},
         "notes": reader.notes(),
     }
-    return meta, sizes
+    return meta, pieces

@@ -71,7 +71,7 @@ def _is_between_exchanges(text: str, start: int, ending: re.Match[str]) -> bool:
 
 
 def rendered_chat(text: str) -> BadRecord:
-    remedy = "Split it into its turns: the model's own chat template is applied for you"
+    remedy = "Split it into its turns, to which the model's own template is applied, or remove its markers"
     return BadRecord("a whole rendered chat in one field", quoted(text), remedy)
 
 

@@ -49,7 +49,7 @@ def parse_file(
 
 def _refuse_other_content(path: Path, start: str) -> None:
     if "\0" in start[:100]:  # UTF-16 can pass for UTF-8, and would be misread
-        raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16.")
+        raise UserError(f"{path}: has NUL characters. Remove them, or try --encoding utf-16 or utf-16-le.")
     if container(path) != "json" and looks_like_json(start):
         raise MisnamedJson(f"{path}: {RENAME_JSON}.")
 

@@ -162,7 +162,9 @@ class Reader:
             yield from self._read_records(self.records(path, self._header(layout)), layout, read)
         except NoHeader as error:
             remedy = self._remedy(Fields(error.example), layout, read)
-            raise UserError(f"{error.cause}. {remedy}.\n{layout.advice}") from None
+            raise UserError(
+                f"{error.cause}. If that row is data, add a header. {remedy}.\n{layout.advice}"
+            ) from None
         except RefusedRecord as refusal:
             message = str(refusal) if self._has_good_record(path, layout, read) else refusal.without_skipping
             if refusal.error is not WRONG_ENCODING:

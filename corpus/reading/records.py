@@ -43,7 +43,8 @@ TOO_LARGE = BadRecord(f"a record is over the limit of {MAX_RECORD:,} characters"
 WRONG_ENCODING = BadRecord(
     "cannot be decoded as text",
     remedy="Save the file as UTF-8, or name its encoding with --encoding: gb18030 (mainland China), big5 "
-    "(Taiwan, Hong Kong), cp1252 (Windows in Western Europe and the Americas) or utf-16 (Windows' Unicode)",
+    "(Taiwan, Hong Kong), cp1252 (Windows in Western Europe and the Americas) or utf-16 (Windows' Unicode). "
+    "Where files differ, name each by itself, and give an encoding for each",
 )
 
 

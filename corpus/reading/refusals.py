@@ -32,7 +32,9 @@ PAIR = Layout('{"prompt": "...", "chosen": "...", "rejected": "..."}', ("prompt_
 _NAMING = {
     ("text_field",): "Name the field that holds the text with --text_field",
     ("prompt_field",): "Name the field that holds the prompt, or the list of turns, with --prompt_field",
-    ("prompt_field", "answer_field"): "Name the two fields to read with --prompt_field and --answer_field",
+    ("prompt_field", "answer_field"): (
+        "If one field holds a prompt and another its answer, name them with --prompt_field and --answer_field"
+    ),
 }
 _MOST_TRIED = 12  # of a record's fields
 

@@ -74,7 +74,8 @@ def parse_text(path: Path, file: IO[str], by_lines: bool) -> Parsed:
             if fault := undecodable(piece):
                 yield Location(path, line + _lines_before_fault(piece)), fault
             elif is_before_answer:
-                yield Location(path, line), rendered_chat(text)
+                *above, last_line = piece.rstrip().split("\n")  # which ends with the marker
+                yield Location(path, line + len(above)), rendered_chat(last_line)
             elif piece.strip() and not is_answer:
                 yield Location(path, line), {"text": piece, "first": first, "last": last}
             first = last

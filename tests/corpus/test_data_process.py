@@ -94,6 +94,19 @@ def test_a_few_documents_still_train_and_validate(model, count):
     )
 
 
+@pytest.mark.parametrize("one_percent", [0, 2**64 - 1])
+def test_each_of_a_few_pages_is_trained_on(model, monkeypatch, one_percent):
+    monkeypatch.setattr(prepare, "_HELD_OUT", one_percent)
+    pages = {name: f"# {name}\n\nA page about llamas." for name in ("index", "training", "testing", "dev")}
+    for name, text in pages.items():
+        save(f"handbook/{name}.md", text)
+    process("handbook", "--tokenizer", model)
+    assert sorted(decoded("train")) == sorted(pages.values()) and not decoded("val")
+
+    process("handbook", corpus(TEXTS[:8]), "--tokenizer", model, out="more")
+    assert set(pages.values()) <= set(decoded("train", "more")) and decoded("val", "more")
+
+
 @pytest.mark.parametrize("one_percent", [0, 2**63, 2**64 - 1])
 def test_a_document_that_is_most_of_the_text_is_never_held_out(model, monkeypatch, one_percent):
     monkeypatch.setattr(prepare, "_HELD_OUT", one_percent)

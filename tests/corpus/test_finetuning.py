@@ -271,6 +271,9 @@ def test_a_longer_sequence_is_advised_only_where_it_helps(tokenizer):
     assert load([chat("7" * 100, "7")], tokenizer, 128).train
     with pytest.raises(UserError, match="an empty answer: 1.. Bring prompts with their answers.$"):
         load([chat("7", "")], tokenizer)
+    turns = [Message("customer", "7"), Message("agent", "8")]
+    with pytest.raises(UserError, match="'customer'.*Name the speakers user and assistant.$"):
+        load([turns], tokenizer)
 
 
 READ = {"documents": Reader.documents, "conversations": Reader.conversations}

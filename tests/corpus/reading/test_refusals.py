@@ -158,3 +158,8 @@ def test_the_manuals_conversion_gives_a_file_that_is_read():
     save("dialogues.json", json.dumps(dialogues, ensure_ascii=False))
     exec(code, {})
     assert pairs(Path("chats.jsonl")) == list(map(tuple, dialogues["train"]))
+
+
+def test_a_page_that_shows_a_rendered_chat_is_refused_at_the_marker():
+    page = "My notes.\n\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
+    assert re.match(r"notes.md, line 4: .*'Hi<\|im_end\|>'", refusal("text", save("notes.md", page)))
