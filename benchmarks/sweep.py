@@ -1,7 +1,7 @@
 """Run a training script under changed flags and constants, and set the runs side by side with compare.py.
 
     python benchmarks/sweep.py "pretrain --data_dir D --max_steps 200" "" "--learning_rate 4e-3" \\
-        "training.recipe.WEIGHT_DECAY=0"
+        "training.recipe.DECAY_RATIO=0.8"
 
 The first argument is the script with the flags that all trials share; each later one is a trial.
 Every trial gets a dry run first, so that a slip in the last one does not cost the night.
@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import compare
 from cli import launch
+from saved_models.weights import weights_fingerprint
 
 CONSTANT = re.compile(r"(\w+(?:\.\w+)+)=(.*)", re.DOTALL)  # module.NAME=value
 
@@ -49,7 +50,7 @@ def patch_constant(stack, name, value):
     except (ImportError, AttributeError):
         sys.exit(f"error: there is no constant {name}.")
     except (ValueError, SyntaxError):
-        sys.exit(f"error: {name} needs a Python literal, such as 0.5, and not {value!r}.")
+        sys.exit(f"error: {name} needs a Python literal, such as 0.5 or \\'text\\', and not {value!r}.")
 
 
 def refusal(command, out_dir):
@@ -79,9 +80,13 @@ def main(shared, changes):
     if refusals:
         folder.rmdir()
         sys.exit("\n".join([*refusals, "Nothing was trained."]))
+    first_with = {}  # the trial that first gave these weights
     for run, change in runs.items():
         trial(f"{shared} {change}", "--out_dir", run)
         print(run, change or "(as given)", flush=True)
+        twin = first_with.setdefault(weights_fingerprint(Path(run, "final")), run)
+        if twin != run:  # such as from a constant that this run does not read
+            print(f"warning: {run} ended with the very weights of {twin}, so its change had no effect")
     return compare.main(compare.Settings(tuple(runs)))
 
 

@@ -26,7 +26,7 @@ def make_stock(model: Llama, drop: Sequence[str]) -> None:
             "compute something else. Leave out what only training uses with --drop NAME, or run the model "
             "with chat.py and eval.py."
         )
-    is_stock = computes_stock(model.config)
+    is_stock = computes_stock(model.config, model.step)
     if is_stock and drop:  # a miniature shows what a new weight does, but not a buffer at its trained value
         is_stock = gives_plain_logits(deepcopy(model).float(), min(64, model.config.max_position_embeddings))
     if not is_stock:

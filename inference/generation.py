@@ -92,7 +92,7 @@ class Generator:
         if self._cache and len(self.ids) > self._checked_length:
             # Only a little ahead of the text: most never come near the end of a long context.
             self._checked_length = min(self.context, max(_FIRST_CHECK, 2 * len(self.ids)))
-            if not cache_agrees(self._model.config, self._checked_length, self._device):
+            if not cache_agrees(self._model.config, self._checked_length, self._model.step, self._device):
                 self._give_up_the_cache("differs from model(x)")
         with any_length_attention():
             if self._cache:

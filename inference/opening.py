@@ -10,7 +10,7 @@ from model import Llama
 from saved_models.checksums import verify_checksums
 from saved_models.config_json import read_config, read_tokenizer
 from saved_models.locate import find_model
-from saved_models.probe import check_code
+from saved_models.probe import check_code, saved_step
 from saved_models.weights import read_weights
 from tokenizer.base import Tokenizer
 from training.build import load_weights
@@ -33,6 +33,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Llama:
     config = read_config(folder)
     check_code(folder, config)
     model = without_weights(lambda: Llama(config)).to(dtype)
+    model.step = saved_step(folder)
     allocate(model, device)
     weights = read_weights(folder)
     rounded = ((name, round_weight(name, weight.to(device), dtype)) for name, weight in weights)

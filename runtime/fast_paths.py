@@ -26,8 +26,9 @@ _NOTABLE_INT8_ERROR = 0.2  # a new model's gradients differ by a few percent
 
 _MEND_THE_LOGITS = "Training never calls lm_head: move any change to the logits into make_logits, in model.py"
 _MEND_PACKING = (
-    "In model.py, Attention.attend must keep to `mask`, and whatever else looks at a token's place or at its "
-    "neighbours must go by `positions`, which Decoder.forward gets and which restarts at each conversation"
+    "In model.py, Attention.attend must keep to `mask`, and be causal without one. Whatever else looks at a "
+    "token's place or at its neighbours must go by `positions`, which restarts at each conversation: "
+    "hand it down from Decoder.forward"
 )
 _MEND_SAVING = (
     "A constructor in model.py draws a random value that is not saved. "
@@ -63,7 +64,7 @@ def _is_saved_whole(config: ModelConfig) -> bool:
     """Whether a model gives the same logits once its tensors, by name, are in one that was built anew."""
     length = min(16, config.max_position_embeddings)
     tokens = random_tokens(length)
-    copies = [model for seed in (0, 1) for model, _ in miniatures(config, length, seed)]
+    copies = [model for seed in (0, 1) for model, _ in miniatures(config, length, seed=seed)]
     if len(copies) != 2:  # this code has no miniature
         return True
     saved, loaded = copies

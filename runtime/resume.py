@@ -1,11 +1,12 @@
 """Whether a launch is a new run, a resumed one or a continued one, and what it takes from the disk."""
 
 import uuid
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from cli import UserError, command, launch_time, notice
 from corpus.rows import DATA_VERSION
+from model import ModelConfig
 from runtime.checkpoints import healthy_checkpoint, is_foreign, sound_checkpoints
 from runtime.curves import read_metrics
 from runtime.progress import read_progress
@@ -63,12 +64,21 @@ def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> Ru
         config.settings = replace(config.settings, init_from=str(config.source))
     if model := config.checkpoint or config.source:
         config.shape = read_config(model)
+        _refuse_another_shape(flags, config.shape, model)
         config.tokenizer = read_tokenizer(model, config.shape)
     elif after:  # a dry run may have no model, and then plans for one of pretrain.py's
         config.shape = preset_shape(flags.preset or DEFAULT_PRESET, flags.vocab_size or ASSUMED_VOCABULARY)
     if model and flags.vocab_size:  # a dry run's
         config.shape = replace(config.shape, vocab_size=flags.vocab_size)
     return config
+
+
+def _refuse_another_shape(flags: TrainSettings, shape: ModelConfig, model: Path) -> None:
+    """A fork's flag reaches the ModelConfig field of its name only in a new model."""
+    for name, value in asdict(shape).items():
+        is_given = name != "vocab_size" and hasattr(flags, name) and flags.was_typed(name)
+        if is_given and getattr(flags, name) != value:
+            raise UserError(f"{model} brings its own {name}, which is {value}. Leave out --{name}.")
 
 
 def _new(flags: TrainSettings, kind: str, after: str | None) -> RunConfig:

@@ -52,11 +52,11 @@ def write_config(folder: Path, model: Llama, tokenizer: Tokenizer, dtype: torch.
     kind: dict[str, Any] = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
     if foreign := foreign_parts(model):
         kind = {"model_type": _FORK, "fork_fields": [name for name in foreign if name in fields]}
-    elif not computes_stock(model.config):
+    elif not computes_stock(model.config, model.step):
         kind = {"model_type": _FORK, "fork_arithmetic": True}
     rest = {"hidden_act": "silu", "torch_dtype": str(dtype).removeprefix("torch.")}
     write_json(folder / "config.json", {"format_version": FORMAT_VERSION, **kind, **fields, **ids, **rest})
-    write_probe(folder, model.config, is_stock=kind["model_type"] == "llama")
+    write_probe(folder, model.config, model.step, is_stock=kind["model_type"] == "llama")
     stops = list(tokenizer.chat.stop_ids)
     generation = tokenizer.generation | ids | {"eos_token_id": stops, "pad_token_id": stops[0]}
     write_json(folder / "generation_config.json", generation)

@@ -26,41 +26,46 @@ _TOLERANCE = 1e-3  # relative, at each position. Rounding gives a few hundredths
 _BLOCK = 32  # positions that see each other under `_LocalAttention`
 
 
-def miniatures(config: ModelConfig, length: int, seed: int = 0) -> Iterator[tuple[Llama, int]]:
+def miniatures(config: ModelConfig, length: int, step: int = 0, seed: int = 0) -> Iterator[tuple[Llama, int]]:
     """Each with the length to try it at: one with the real head size, and a narrower one for all of `length`.
 
     There are none if the code runs only at its real size and that is large, or only on a GPU.
+    `step` is the real model's, for a layer that changes over time.
     `seed` is for whatever a constructor draws at random, other than parameters.
     """
     heads = min(config.num_attention_heads, max(2, 128 // config.head_dim))
-    shapes = [_narrowed(config, heads, config.head_dim)]
+    if 1 < config.num_key_value_heads < config.num_attention_heads:
+        shapes = [_narrowed(config, 4, config.head_dim, groups=2)]  # the fewest that can be paired wrongly
+    else:
+        shapes = [_narrowed(config, heads, config.head_dim)]
     if config.num_hidden_layers * config.hidden_size**2 <= 2**24:  # up to `base`
         shapes.append(asdict(config))  # for a fork that has a size written into its code
-    short = _first_that_runs(shapes, seed)
+    short = _first_that_runs(shapes, step, seed)
     if short is None:
         return
     yield short, min(length, _SHORT)
     if length > _SHORT:
         narrowest = _narrowed(config, min(2, heads), head_dim=8)
-        yield _first_that_runs([narrowest], seed) or short, length
+        yield _first_that_runs([narrowest], step, seed) or short, length
 
 
-def _narrowed(config: ModelConfig, heads: int, head_dim: int) -> dict[str, Any]:
+def _narrowed(config: ModelConfig, heads: int, head_dim: int, groups: int = 1) -> dict[str, Any]:
     is_grouped = config.num_key_value_heads < config.num_attention_heads
     return asdict(config) | {
         "vocab_size": _VOCABULARY,
         "hidden_size": heads * head_dim,
         "intermediate_size": 32,
         "num_attention_heads": heads,
-        "num_key_value_heads": 1 if is_grouped else heads,
+        "num_key_value_heads": groups if is_grouped else heads,
     }
 
 
 @torch.no_grad()
-def _first_that_runs(shapes: list[dict[str, Any]], seed: int) -> Llama | None:
+def _first_that_runs(shapes: list[dict[str, Any]], step: int, seed: int) -> Llama | None:
     for shape in shapes:
         with suppress(Exception), seeded(seed):  # a fork that cannot take a shape may raise anything
             model = Llama(ModelConfig(**shape)).eval()
+            model.step = step
             for name, weight in model.named_parameters():
                 weight.copy_(_random_weight(name, weight.shape, model.config.num_hidden_layers))
             tokens = random_tokens(min(8, model.config.max_position_embeddings))

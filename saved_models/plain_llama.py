@@ -62,9 +62,9 @@ def gives_plain_logits(model: Llama, length: int) -> bool:
         return False
 
 
-def computes_stock(config: ModelConfig) -> bool:
+def computes_stock(config: ModelConfig, step: int = 0) -> bool:
     """Whether other runtimes would compute what model.py does, over the whole context, from a saved file."""
-    copies = list(miniatures(config, config.max_position_embeddings))
+    copies = list(miniatures(config, config.max_position_embeddings, step))
     if not copies:
         return False
     return all(_saves_each_weight(model) and gives_plain_logits(model, length) for model, length in copies)

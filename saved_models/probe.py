@@ -21,16 +21,22 @@ _EDITED = "is a stock LLaMA, and this model.py has been edited to compute someth
 _NOT_IMPLEMENTED = "was saved by code that computes something other than this model.py does."
 
 
-def write_probe(folder: Path, config: ModelConfig, is_stock: bool) -> None:
+def write_probe(folder: Path, config: ModelConfig, step: int, is_stock: bool) -> None:
     """A stock model needs no numbers: plain_llama.py says what its code gave."""
-    logits = [] if is_stock else [probe.tolist() for probe in _probes(config)]
-    write_json(folder / PROBE, {"format_version": FORMAT_VERSION, "stock": is_stock, "logits": logits})
+    logits = [] if is_stock else [probe.tolist() for probe in _probes(config, step)]
+    record = {"format_version": FORMAT_VERSION, "step": step, "stock": is_stock, "logits": logits}
+    write_json(folder / PROBE, record)
+
+
+def saved_step(folder: Path) -> int:
+    """`model.step` when the model was saved: a layer that changes over time stays as it was then."""
+    return read_json(folder / PROBE, "step")["step"] if (folder / PROBE).exists() else 0
 
 
 @torch.no_grad()
-def _probes(config: ModelConfig) -> Iterator[Tensor]:
+def _probes(config: ModelConfig, step: int) -> Iterator[Tensor]:
     """Some of the miniatures' logits, (positions, _LOGITS), for each of a few fixed inputs."""
-    copies = list(miniatures(config, min(config.max_position_embeddings, LONGEST_MASKED)))
+    copies = list(miniatures(config, min(config.max_position_embeddings, LONGEST_MASKED), step))
     for seed in range(_PROBES if copies else 0):
         parts = []
         for model, length in copies:
@@ -49,9 +55,10 @@ def check_code(folder: Path, config: ModelConfig, to_train: bool = False) -> Non
     stored = read_json(folder / "config.json")
     advice = where_its_code_is(folder)
     if (folder / PROBE).exists():
-        record = read_json(folder / PROBE, "stock", "logits")
+        record = read_json(folder / PROBE, "step", "stock", "logits")
+        step = record["step"]
         is_stock = record["stock"]
-        is_same = computes_stock(config) if is_stock else _gives_again(config, record["logits"])
+        is_same = computes_stock(config, step) if is_stock else _gives_again(config, step, record["logits"])
         if to_train:
             advice += f" To train it on with today's model.py all the same, delete {folder / PROBE}."
     elif stored["model_type"] == "llama":  # from the hub, or from a release that wrote no probe
@@ -65,10 +72,10 @@ def check_code(folder: Path, config: ModelConfig, to_train: bool = False) -> Non
         raise UserError(f"{folder} {_EDITED if is_stock else _NOT_IMPLEMENTED} {advice}")
 
 
-def _gives_again(config: ModelConfig, stored: list) -> bool:
+def _gives_again(config: ModelConfig, step: int, stored: list) -> bool:
     if not stored:  # its code had no miniature to probe, which at least is not stock
-        return not computes_stock(config)
-    probes = zip(_probes(config), stored, strict=False)  # there are none if today's code has no miniature
+        return not computes_stock(config, step)
+    probes = zip(_probes(config, step), stored, strict=False)  # none if today's code has no miniature
     return any(agree(found, torch.tensor(logits)) for found, logits in probes)
 
 

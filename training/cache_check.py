@@ -8,9 +8,9 @@ from saved_models.miniature import agree, miniatures, random_tokens
 _CPU = torch.device("cpu")
 
 
-def cache_agrees(config: ModelConfig, length: int, device: torch.device = _CPU) -> bool:
+def cache_agrees(config: ModelConfig, length: int, step: int = 0, device: torch.device = _CPU) -> bool:
     """For texts of up to `length` tokens. The cost grows with its square, so a long one wants the GPU."""
-    copies = list(miniatures(config, length))
+    copies = list(miniatures(config, length, step))
     try:
         return bool(copies) and all(_agrees(model.to(device), tried, device) for model, tried in copies)
     except Exception:  # code that was not written for a cache may raise anything

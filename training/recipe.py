@@ -21,8 +21,9 @@ from training.settings import MAX_STEPS, MAX_WEIGHT_DECAY, TrainSettings
 MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.1  # on matrices; none on norms. Pretraining with Muon has a rule of its own.
 WARMUP_RATIO = 0.02
-DECAY_RATIO = 0.5  # no more, as --continue_from needs a level stretch to go on from
-BETA2 = 0.95
+DECAY_RATIO = 0.5  # the level stretch before it is what --continue_from goes on from
+BETA2 = 0.95  # in tuning, and wherever the next does not apply
+PRETRAINING_BETA2 = 0.99  # with Muon and the tuned starting weights, as by default
 LEAST_UPDATES = 40  # in tuning on chats or pairs: a small set takes smaller batches, and then more passes
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
 
@@ -119,7 +120,8 @@ def _with_tuned_start(recipe: Recipe, shape: ModelConfig) -> Recipe:
     if not is_muon:
         return recipe
     # A rare token has a gradient only now and then: little momentum, and a long memory of its size.
-    return replace(recipe, adamw_factor=_rounded(_size_ratio(shape) ** (1 / 3)), adamw_beta1=0.8, beta2=0.99)
+    recipe = replace(recipe, adamw_beta1=0.8, beta2=PRETRAINING_BETA2)
+    return replace(recipe, adamw_factor=_rounded(_size_ratio(shape) ** (1 / 3)))
 
 
 def tuning_recipe(

@@ -39,7 +39,7 @@ def _write(state: TrainState, prompt: list[int]) -> list[int]:
     device = state.plan.device
     capacity = len(prompt) + _SAMPLE_TOKENS
     cache = None
-    if cache_agrees(model.config, capacity):
+    if cache_agrees(model.config, capacity, model.step):
         cache = KVCache(model.config, capacity, device, state.plan.dtype)
     noise = torch.Generator().manual_seed(0)  # its own, so that training's random numbers are untouched
     ids = list(prompt)

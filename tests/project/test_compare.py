@@ -76,6 +76,12 @@ def test_a_sweep_trains_each_trial_under_its_own_flags_and_constants(sweep):
     assert table.learning_rate.iloc[1] == "0.004"
 
 
+def test_a_sweep_says_which_change_had_no_effect(sweep, capsys):
+    sweep("", "training.recipe.PRETRAINING_BETA2=0.5", "model.ModelConfig.rope_theta=2.0")
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "no effect" in line]
+    assert "/2 ended" in warning and "/0, so" in warning
+
+
 def test_a_sweep_names_every_faulty_trial_and_trains_none(sweep):
     causes = {
         "--learning_rat 1": "learning_rat",

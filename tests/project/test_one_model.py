@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 import edits
@@ -14,6 +15,8 @@ from scripts import call
 from toys import CPU, assert_identical, events, random_model, series, toy_config
 
 import model
+import sft
+from cli import UserError
 from inference.generation import Generator, Sampling
 from inference.opening import load_model
 from saved_models import miniature, probe
@@ -229,6 +232,41 @@ def test_stock_is_judged_over_a_long_context_and_the_real_head_size(edit, is_sto
         assert computes_stock(config) == is_stock
 
 
+@pytest.mark.parametrize(("heads", "groups"), [(4, 2), (9, 3), (32, 4)])
+def test_queries_that_are_paired_with_other_keys_are_not_stock(heads, groups):
+    config = toy_config(hidden_size=64 * heads, num_attention_heads=heads, num_key_value_heads=groups)
+    tiled = "        k, v = (x.repeat(1, self.group, 1, 1) for x in (k, v))\n"
+    assert computes_stock(config)
+    with edited(
+        [(edits.FIRST_LINE, tiled + edits.FIRST_LINE), ("if self.group > 1 and not has", "if 0 and has")]
+    ):
+        assert not computes_stock(config)
+
+
+def test_a_layer_that_changes_over_time_is_opened_as_it_was_saved(toy, capsys):
+    line = "hidden = self.model(tokens, positions, cache)"
+    with edited([(line, f"{line} * (1 + self.step / 4)")]):
+        run = toy.train("pretrain", "run", steps=2)
+        network = load_model(run / "final", CPU, torch.float32)
+        assert model_type(run) == "crialm_fork" and network.step == 2
+        scored(run, capsys)
+        with pytest.raises(SystemExit, match="does not compute a stock LLaMA"):
+            call("export", "--model", run, "--out", "exported")
+    with pytest.raises(SystemExit, match="saved by code that computes something other"):
+        call("chat", "--model", run, "--prompt", "hi")
+
+
+def test_a_flag_that_cannot_reach_a_saved_models_field_is_refused(toy):
+    @dataclass(frozen=True, kw_only=True)
+    class Settings(sft.Settings):
+        rope_theta: float = 10_000.0
+
+    with pytest.raises(
+        UserError, match="brings its own rope_theta, which is 10000.0. Leave out --rope_theta"
+    ):
+        sft.main(Settings(init_from=toy.base, rope_theta=500.0))
+
+
 def test_stock_attention_written_another_way_is_still_stock():
     with edited(edits.by_hand("scores")):
         assert computes_stock(toy_config()) and cache_agrees(toy_config(), 512)
@@ -243,8 +281,8 @@ def test_a_cache_that_raises_only_in_the_real_model_gives_way_too(capsys, monkey
 
 def test_the_probe_is_what_stored_forks_hold():
     """If these numbers change, or differ between versions of torch, every saved fork is refused."""
-    probe.write_probe(Path(), toy_config(), is_stock=False)
+    probe.write_probe(Path(), toy_config(), step=0, is_stock=False)
     logits = torch.tensor(json.loads(Path("probe.json").read_bytes())["logits"])
     assert logits.shape == (2, 32, 8)
-    expected = [-0.2973, 4.6714, -1.2054, 3.9061, -0.0957, 13.7947, -0.2098, -1.1307]
+    expected = [-2.9826, -1.6954, -1.2054, 3.9061, 0.8479, 9.3585, -0.2098, -1.1307]
     assert logits[:, [0, 15, 16, 31], 0].flatten().tolist() == pytest.approx(expected, abs=2e-4)
