@@ -134,7 +134,10 @@ def tuning_recipe(
 
     # A smaller batch takes a lower learning rate, or the model would forget more of what it knew.
     usual_tokens = usual.total_batch_size * max(usual.max_seq_len, sequence_length(settings, shape))
-    batch_factor = (recipe.total_batch_size * recipe.max_seq_len / usual_tokens) ** 0.5
+    share = recipe.total_batch_size * recipe.max_seq_len / usual_tokens
+    # A set that is read many times is there to be learnt by heart. Any other would be overfitted at the root.
+    passes = max(1, recipe.max_steps * recipe.total_batch_size / len(data.train))
+    batch_factor = min(share**0.5, share * passes)
     if getattr(settings, "lora_rank", None):
         # Adapters move in few directions at a time, and at much less would not learn a few answers.
         usual_lr = 2e-2 / _size_ratio(shape) ** 1.25 * max(batch_factor, 0.5)

@@ -186,6 +186,11 @@ def test_a_large_set_is_tuned_in_two_passes_at_the_usual_batch_and_learning_rate
     assert (recipe.total_batch_size, recipe.max_steps, recipe.learning_rate) == (batch, steps, 5.4e-4)
 
 
+@pytest.mark.parametrize("rows, length, lr", [(2, 256, 9.6e-5), (15, 320, 5.6e-5)], ids=["ten", "fifty"])
+def test_ten_chats_get_the_rate_that_learns_them_and_fifty_one_that_does_not_overfit(rows, length, lr):
+    assert chat_recipe(rows, length).learning_rate == lr
+
+
 def test_flags_overrule_the_rule_for_small_sets():
     assert chat_recipe(2, epochs=3).max_steps == 6
     assert chat_recipe(2, total_batch_size=4).max_steps == 1
