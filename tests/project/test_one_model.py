@@ -206,7 +206,7 @@ def test_a_model_that_is_hard_to_probe_is_not_turned_away(toy, edit):
 
 
 def test_a_model_that_has_no_miniature_is_a_fork_without_the_cache(toy, monkeypatch):
-    monkeypatch.setattr(miniature, "_first_that_runs", lambda shapes, seed: None)  # as with a CUDA kernel
+    monkeypatch.setattr(miniature, "_first_that_runs", lambda *_: None)  # as with a CUDA kernel
     run = toy.train("sft", "sft", "--init_from", toy.train("pretrain", "run", steps=1), steps=1)
     call("chat", "--model", run, "--prompt", "hi", "--max_new_tokens", 2)
     assert model_type(run) == "crialm_fork" and not cache_agrees(toy_config(), 32)
