@@ -146,6 +146,7 @@ def strike(fault, generator, home, command):
             with contextlib.suppress(FileNotFoundError):
                 os.rename(home / name, home / f"{name}_away")
     elif fault == "full disk":
+        sys.dont_write_bytecode = True  # the limit would cut a .pyc short, and break later imports
         resource.setrlimit(
             resource.RLIMIT_FSIZE, (generator.choice([500, 1000, 5000, 30_000]), resource.RLIM_INFINITY)
         )

@@ -160,7 +160,9 @@ def test_a_failed_write_names_the_folder_and_the_cause_and_leaves_nothing(model)
     def cap():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
-    result = spawn("data_process", corpus(TEXTS), "--tokenizer", model, "--out_dir", "out", preexec_fn=cap)
+    no_bytecode = {"PYTHONDONTWRITEBYTECODE": "1"}  # the cap would cut a .pyc short, and break later imports
+    flags = ["--tokenizer", model, "--out_dir", "out"]
+    result = spawn("data_process", corpus(TEXTS), *flags, env=no_bytecode, preexec_fn=cap)
     assert result.returncode == 1 and "out could not be written: File too large" in result.stderr
     assert list(Path().iterdir()) == [Path("texts.jsonl")]
 

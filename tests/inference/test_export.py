@@ -187,7 +187,8 @@ def test_peft_refuses_a_damaged_adapter():
 
 
 @pytest.mark.parametrize("out", ["model.gguf", "stock"])
-def test_a_write_that_fails_gives_the_path_and_the_cause(out):
+def test_a_write_that_fails_gives_the_path_and_the_cause(out, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # the limit would cut a .pyc short
     resource = pytest.importorskip("resource")
     save_random_model()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
