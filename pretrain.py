@@ -1,7 +1,7 @@
 """Pretrain a LLaMA on the token shards that data_process.py wrote, or on the shipped sample."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +39,7 @@ from training.shapes import (
     largest_preset,
     preset_shape,
     presets_for_corpus,
+    shape_flags,
 )
 from training.step import accumulate_gradients, autocast, clip_gradients, optimizer_step
 
@@ -194,7 +195,7 @@ def choose_shape(settings: Settings, tokenizer: Tokenizer | None) -> ModelConfig
         "tie_word_embeddings": {"on": True, "off": False, "auto": None}[settings.tie_embeddings],
     }
     preset = settings.preset or DEFAULT_PRESET
-    for name in _shape_flags(settings):  # a fork's flag reaches the field of its name
+    for name in shape_flags(settings):  # a fork's flag reaches the field of its name
         if settings.was_typed(name) or name not in PRESETS[preset]:
             flags[name] = getattr(settings, name)
     changes = {name: value for name, value in flags.items() if value is not None}
@@ -203,15 +204,6 @@ def choose_shape(settings: Settings, tokenizer: Tokenizer | None) -> ModelConfig
         return preset_shape(preset, vocab_size, _corpus_tokens(settings), **changes)
     except ValueError as error:
         raise UserError(f"{error}. Change --dim, --n_heads or --n_kv_heads.") from error
-
-
-def _shape_flags(settings: Settings) -> list[str]:
-    """The fields of ModelConfig that are flags too. The vocabulary is the tokenizer's to give."""
-    return [
-        spec.name
-        for spec in fields(ModelConfig)
-        if spec.name != "vocab_size" and hasattr(settings, spec.name)
-    ]
 
 
 def load_data(config: RunConfig) -> Data:

@@ -1,7 +1,7 @@
 """Whether a launch is a new run, a resumed one or a continued one, and what it takes from the disk."""
 
 import uuid
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from cli import UserError, command, launch_time, notice
@@ -29,7 +29,7 @@ from storage import as_json, from_json
 from training.distributed import all_gather, on_main, rank
 from training.recipe import Recipe
 from training.settings import MAX_STEPS, TrainSettings
-from training.shapes import ASSUMED_VOCABULARY, DEFAULT_PRESET, preset_shape
+from training.shapes import ASSUMED_VOCABULARY, DEFAULT_PRESET, preset_shape, shape_flags
 
 
 def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> RunConfig:
@@ -75,9 +75,9 @@ def load_config(flags: TrainSettings, kind: str, after: str | None = None) -> Ru
 
 def _refuse_another_shape(flags: TrainSettings, shape: ModelConfig, model: Path) -> None:
     """A fork's flag reaches the ModelConfig field of its name only in a new model."""
-    for name, value in asdict(shape).items():
-        is_given = name != "vocab_size" and hasattr(flags, name) and flags.was_typed(name)
-        if is_given and getattr(flags, name) != value:
+    for name in shape_flags(flags):
+        value = getattr(shape, name)
+        if flags.was_typed(name) and getattr(flags, name) != value:
             raise UserError(f"{model} brings its own {name}, which is {value}. Leave out --{name}.")
 
 

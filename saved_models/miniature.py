@@ -35,7 +35,8 @@ def miniatures(config: ModelConfig, length: int, step: int = 0, seed: int = 0) -
     """
     heads = min(config.num_attention_heads, max(2, 128 // config.head_dim))
     if 1 < config.num_key_value_heads < config.num_attention_heads:
-        shapes = [_narrowed(config, 4, config.head_dim, groups=2)]  # the fewest that can be paired wrongly
+        # With a single key-value head, no query could be paired with the wrong one.
+        shapes = [_narrowed(config, heads=4, head_dim=config.head_dim, kv_heads=2)]
     else:
         shapes = [_narrowed(config, heads, config.head_dim)]
     if config.num_hidden_layers * config.hidden_size**2 <= 2**24:  # up to `base`
@@ -49,14 +50,14 @@ def miniatures(config: ModelConfig, length: int, step: int = 0, seed: int = 0) -
         yield _first_that_runs([narrowest], step, seed) or short, length
 
 
-def _narrowed(config: ModelConfig, heads: int, head_dim: int, groups: int = 1) -> dict[str, Any]:
+def _narrowed(config: ModelConfig, heads: int, head_dim: int, kv_heads: int = 1) -> dict[str, Any]:
     is_grouped = config.num_key_value_heads < config.num_attention_heads
     return asdict(config) | {
         "vocab_size": _VOCABULARY,
         "hidden_size": heads * head_dim,
         "intermediate_size": 32,
         "num_attention_heads": heads,
-        "num_key_value_heads": groups if is_grouped else heads,
+        "num_key_value_heads": kv_heads if is_grouped else heads,
     }
 
 

@@ -22,7 +22,7 @@ MAX_GRAD_NORM = 1.0
 WEIGHT_DECAY = 0.1  # on matrices; none on norms. Pretraining with Muon has a rule of its own.
 WARMUP_RATIO = 0.02
 DECAY_RATIO = 0.5  # the level stretch before it is what --continue_from goes on from
-BETA2 = 0.95  # in tuning, and wherever the next does not apply
+BETA2 = 0.95  # in tuning, and in pretraining where PRETRAINING_BETA2 does not apply
 PRETRAINING_BETA2 = 0.99  # with Muon and the tuned starting weights, as by default
 LEAST_UPDATES = 40  # in tuning on chats or pairs: a small set takes smaller batches, and then more passes
 BUILT_IN_OPTIMIZERS = ("muon", "adamw")  # these have default learning rates, and their state can be sharded
@@ -135,7 +135,8 @@ def tuning_recipe(
     # A smaller batch takes a lower learning rate, or the model would forget more of what it knew.
     usual_tokens = usual.total_batch_size * max(usual.max_seq_len, sequence_length(settings, shape))
     share = recipe.total_batch_size * recipe.max_seq_len / usual_tokens
-    # A set that is read many times is there to be learnt by heart. Any other would be overfitted at the root.
+    # The square root of that share suits a set that is read many times, to be learnt by heart.
+    # One that is read only a few times overfits at that rate, and so gets less.
     passes = max(1, recipe.max_steps * recipe.total_batch_size / len(data.train))
     batch_factor = min(share**0.5, share * passes)
     if getattr(settings, "lora_rank", None):

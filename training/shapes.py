@@ -1,7 +1,7 @@
 """A new model's shape: which preset a corpus has enough text for, its context, and whether it is tied."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from model import PRESETS, ModelConfig
@@ -66,3 +66,9 @@ def largest_preset(tokens: int) -> tuple[str, str]:
         return DEFAULT_PRESET, f"{corpus}, and larger sizes are chosen only by --hours"
     larger = presets_by_size()[len(presets)]
     return presets[-1], f"{corpus}, and the next size, {larger}, needs {least_text(larger):,}"
+
+
+def shape_flags(settings: object) -> list[str]:
+    """The fields of ModelConfig that are flags too. The vocabulary is the tokenizer's to give."""
+    names = [spec.name for spec in fields(ModelConfig) if spec.name != "vocab_size"]
+    return [name for name in names if hasattr(settings, name)]
